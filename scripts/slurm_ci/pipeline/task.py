@@ -21,6 +21,11 @@ from slurm_ci.result import Verdict
 from slurm_ci.slurm.verdict import Outcome
 
 _OF_THE_WHOLE_RUN = ("busy", "gone", "outage", "bug")
+_ALREADY_DONE = Outcome(Verdict.PASSED, "already done for these inputs")
+
+
+class _DoneByAnotherRun(Exception):
+    """Between two attempts at a `once` job, another run has filled its folder."""
 
 
 class TaskRunner:
@@ -56,6 +61,9 @@ class TaskRunner:
     def _outcome(self) -> Outcome:
         try:
             return self._cached() or self._all_legs()
+        except _DoneByAnotherRun:
+            self._legs.clear()  # The attempt that did not count says nothing about this pass.
+            return _ALREADY_DONE
         except Refused as error:
             if error.kind == "stopped":
                 self._context.stopping.wait()
@@ -75,7 +83,7 @@ class TaskRunner:
             if state.image:
                 return Outcome(Verdict.PASSED, "unchanged")
         if task.job.once and not state.attempts and self._claim(self._key("", 1)):
-            return Outcome(Verdict.PASSED, "already done for these inputs")
+            return _ALREADY_DONE
         return None
 
     def _claim(self, attempt: str) -> bool:
@@ -152,13 +160,14 @@ class TaskRunner:
                 self._collect(leg, runner)
                 raise
             allowed += attempt.misplaced
-            if not attempt.retry or number >= allowed:
+            followed = any(a.key == self._key(leg, number + 1) for a in self._state.attempts)
+            if not attempt.retry or number >= allowed or (self._state.done and not followed):
                 break
             avoid = (*attempt.avoid, *attempt.suspects) if attempt.retry == "elsewhere" else ()
             words = f"attempt {number} did not count: {attempt.public.reason}; trying again"
             with log.open("a") as file:
                 file.write(f"\nslurm-ci: {words}\n")
-            if not any(a.key == self._key(leg, number + 1) for a in self._state.attempts):
+            if not followed:
                 context.audience.warning(f"{name}: {words}")
                 context.save()
         if not self._collect(leg, runner) and attempt.public.verdict == Verdict.PASSED:
@@ -175,8 +184,8 @@ class TaskRunner:
         if self._state.done:
             raise Parked
         self._context.pause(0)
-        if self._task.job.once and number > 1:
-            self._claim(key)
+        if self._task.job.once and number > 1 and self._claim(key):
+            raise _DoneByAnotherRun
         attempt = AttemptState(key=key, leg=leg, avoid=avoid)
         self._state.attempts += (attempt,)
         return attempt
