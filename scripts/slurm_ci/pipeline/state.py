@@ -8,8 +8,9 @@ from slurm_ci.result import Attempt, CheckResult, JobResult, Verdict
 from slurm_ci.slurm.records import Record
 from slurm_ci.slurm.verdict import Mark
 
-Leg = Literal["", "stopped", "resumed"]
-"""A resume check runs a job three times; any other job has only the first leg."""
+Leg = str
+"""One of a job's runs. The first is "". A resume check adds "stopped" and "resumed", and
+`--update-golden` adds "2nd", "3rd" and so on."""
 
 
 class Mutable(BaseModel):
@@ -86,6 +87,8 @@ class RunState(Mutable):
     version: Literal[1] = 1
     transferred: bool = False
     update_golden: bool = False
+    repeats: int = 1
+    """How often `update_golden` runs each job."""
     image_specs: dict[str, dict[str, Any]] = {}
     inputs: dict[str, str] = {}
     """For each `once` task, a digest of its input files."""

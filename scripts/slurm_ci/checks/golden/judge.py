@@ -69,11 +69,14 @@ def with_curve_rule(settings: Metrics, golden: GoldenFile, default: Rule) -> Met
     return settings.model_copy(update={"metrics": rules})
 
 
-def check(settings: Golden, evidence: Evidence, *, update: bool = False) -> Outcome:
+def check(
+    settings: Golden, evidence: Evidence, *, update: bool = False, repeats: Sequence[Evidence] = ()
+) -> Outcome:
     """With `update`, judge against the candidate: only a leak or a diverged run fails."""
     paths = _paths(settings, evidence)
     try:
         run = sources.of_job(evidence, settings.source, Options.of(settings))
+        again = [sources.of_job(each, settings.source, Options.of(settings)) for each in repeats]
     except Unreadable as error:
         return Outcome(_failed([str(error)]))
     path, golden, problem = paths[0], GoldenFile(), ""
@@ -81,7 +84,7 @@ def check(settings: Golden, evidence: Evidence, *, update: bool = False) -> Outc
         path, golden = _load(paths, evidence)
     except Unreadable as error:
         problem = str(error)
-    fresh, refusal = _fresh(settings, evidence, run, golden)
+    fresh, refusal = _fresh(settings, evidence, [run, *again], golden)
     candidate = Candidate(paths[0], fresh.text()) if fresh else None
     if update:
         path, golden, problem = paths[0], fresh or golden, refusal
@@ -141,11 +144,11 @@ def _load(paths: Sequence[str], evidence: Evidence) -> tuple[str, GoldenFile]:
 
 
 def _fresh(
-    settings: Golden, evidence: Evidence, run: Run, previous: GoldenFile
+    settings: Golden, evidence: Evidence, runs: Sequence[Run], previous: GoldenFile
 ) -> tuple[GoldenFile | None, str]:
     """The golden file that this run makes, or why it makes none."""
     try:
-        return build([(f"job {evidence.job}", run)], settings.metrics, previous), ""
+        return build([(f"job {evidence.job}", run) for run in runs], settings.metrics, previous), ""
     except Unreadable as error:
         return None, str(error)
 
