@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
-from slurm_ci.config.base import OneOrMany, Section, Texts
+from slurm_ci.config.base import Duration, OneOrMany, Section, Texts
 
 _GLOB_PART = re.compile(r"(?:^|(?<=/))\*{2,}/|\*+|\[[!^]?[^\]/]+\]|\{[^{}]*\}|.", re.DOTALL)
 
@@ -48,6 +48,12 @@ def _glob(value: str) -> str:
     return value
 
 
+def _branch(value: str) -> str:
+    if value.startswith("!"):
+        raise ValueError(f"{value!r}: a branch cannot be excluded; list those that count")
+    return _glob(value.removeprefix("refs/heads/"))
+
+
 def _login(value: str) -> str:
     login = value.removeprefix("@")
     if not re.fullmatch(r"[\w-]+(?:\[bot\])?", login, re.ASCII):
@@ -64,6 +70,7 @@ def _level(value: str) -> str:
 Paths = Annotated[tuple[Annotated[str, AfterValidator(_glob)], ...], OneOrMany]
 Level = Annotated[str, AfterValidator(_level)]
 _Levels = Annotated[tuple[Level, ...] | None, OneOrMany]
+_Branches = Annotated[tuple[Annotated[str, AfterValidator(_branch)], ...], OneOrMany]
 _Logins = Annotated[tuple[Annotated[str, AfterValidator(_login)], ...], OneOrMany]
 
 
@@ -76,7 +83,7 @@ class Levels(Section):
     )
     merged: _Levels = Field(
         None,
-        description="Levels for merge queues, tags, and default or protected branches. "
+        description="Levels for merge queues, tags, the default branch and `merged-branches`. "
         "Default: all.",
     )
     schedule: _Levels = Field(None, description="Levels for a scheduled run. Default: all.")
@@ -92,12 +99,18 @@ class Forks(Section):
     label: str = Field(
         "ok-to-test", min_length=1, description="The label that approves a fork's head commit."
     )
+    label_delay: Duration = Field(
+        300.0, description="How long a commit must have been the head before a label approves it."
+    )
     secrets: Texts = Field((), description="The secrets that an approved fork may ask for.")
     pass_env: Texts = Field((), description="The `pass-env` names that it may ask for.")
 
 
 class GitHubSettings(Section):
     levels: Levels = Field(default_factory=Levels, description="The levels that each event runs.")
+    merged_branches: _Branches = Field(
+        (), description="Branches besides the default where a push is a merge, such as `release/*`."
+    )
     bypass: Bypass = Field(default_factory=Bypass, description="Who may use `skip-ci`.")
     fixup_commits: Literal["allow", "fail"] = Field(
         "allow", description="Whether `fixup!`, `squash!` and `amend!` commits fail a pull request."

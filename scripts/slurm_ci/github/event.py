@@ -2,12 +2,13 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from pathlib import Path
 from typing import Any
 
+from slurm_ci.config.github import compile_glob
 from slurm_ci.errors import Cancelled, ConfigError, ServiceError
 from slurm_ci.git import Git
 from slurm_ci.github.api import Api, dig, text
@@ -21,7 +22,7 @@ class Kind(StrEnum):
     LOCAL = "local"
     PULL_REQUEST = "pull-request"
     PUSH = "push"
-    """To a branch that is neither the default nor protected."""
+    """To a work branch: neither the default nor one of `merged-branches`."""
     MERGED = "merged"
     SCHEDULE = "schedule"
     DISPATCH = "dispatch"
@@ -44,6 +45,10 @@ class Event:
     labels: tuple[str, ...] = ()
     added_label: str = ""
     sender: str = ""
+    closed: bool = False
+    """Something happened on a pull request that was closed or merged before."""
+    review: str = ""
+    """The state of the review that started the run, in lower case."""
 
     @property
     def privileged(self) -> bool:
@@ -57,18 +62,31 @@ def on_github(env: Mapping[str, str]) -> bool:
 def read(env: Mapping[str, str], repository: Path) -> Event:
     if not on_github(env):
         return _local(Git(repository, env))
-    name, payload = env["GITHUB_EVENT_NAME"], _payload(env)
+    name, document = env["GITHUB_EVENT_NAME"], payload(env)
     if name.startswith("pull_request"):
-        event = _pull_request(env, dig(payload, "pull_request"))
-        if name == "pull_request_target" and text(payload, "action") == "labeled":
-            event = replace(event, added_label=text(payload, "label.name"))
+        event = _pull_request(env, dig(document, "pull_request"))
+        if name == "pull_request_target" and text(document, "action") == "labeled":
+            event = replace(event, added_label=text(document, "label.name"))
+        if text(document, "action") == "closed" and event.kind is Kind.MERGED:
+            event = replace(event, closed=False)
+        if name.startswith("pull_request_review"):
+            event = replace(event, review=text(document, "review.state").lower() or "commented")
     elif name == "issue_comment":
-        event = _pull_request(env, _commented(env, payload))
+        event = _pull_request(env, _commented(env, document))
     elif name == "workflow_run":
-        event = _workflow_run(env, payload)
+        event = _workflow_run(env, document)
     else:
-        event = _branch(env, payload, name, env.get("GITHUB_REF", ""), env.get("GITHUB_SHA", ""))
-    return replace(event, name=name, sender=text(payload, "sender.login"))
+        event = _branch(env, document, name, env.get("GITHUB_REF", ""), env.get("GITHUB_SHA", ""))
+    sender = text(document, "workflow_run.actor.login") or text(document, "sender.login")
+    return replace(event, name=name, sender=sender)
+
+
+def with_merged_branches(event: Event, globs: Sequence[str]) -> Event:
+    """A push to one of these is a merge. Only the config can tell, and it is read later."""
+    branch = event.source.branch
+    if event.kind is Kind.PUSH and any(compile_glob(glob).fullmatch(branch) for glob in globs):
+        return replace(event, kind=Kind.MERGED, since=event.source.base_commit)
+    return event
 
 
 def side_event(env: Mapping[str, str]) -> str:
@@ -76,16 +94,19 @@ def side_event(env: Mapping[str, str]) -> str:
     name = env.get("GITHUB_EVENT_NAME", "")
     if name.startswith("pull_request") or name in ("issue_comment", "merge_group"):
         return ""
-    payload = _payload(env)
+    document = payload(env)
     if name == "workflow_run":
-        return "" if _after_pull_request(payload) else name
-    return "" if _kind(env, payload, name, env.get("GITHUB_REF", "")) is Kind.MERGED else name
+        return "" if _after_pull_request(document) else name
+    ref = env.get("GITHUB_REF", "")
+    # A tag can sit on any commit, such as the head of a pull request that failed.
+    merge = _kind(document, name, ref) is Kind.MERGED and not ref.startswith("refs/tags/")
+    return "" if merge else name
 
 
 def default_branch(env: Mapping[str, str]) -> str:
     """Empty off GitHub, and if the event does not say."""
     try:
-        named = text(_payload(env), "repository.default_branch")
+        named = text(payload(env), "repository.default_branch")
     except ConfigError:  # The plan stage reports an unreadable event.
         return ""
     if not named and env.get("GITHUB_EVENT_NAME") == "schedule":
@@ -93,7 +114,7 @@ def default_branch(env: Mapping[str, str]) -> str:
     return named
 
 
-def _payload(env: Mapping[str, str]) -> Any:
+def payload(env: Mapping[str, str]) -> Any:
     path = env.get("GITHUB_EVENT_PATH")
     try:
         return json.loads(Path(path).read_bytes()) if path else {}
@@ -114,7 +135,7 @@ def _pull_request(env: Mapping[str, str], pull: Any) -> Event:
     base, base_branch = _commit(text(pull, "base.sha")), text(pull, "base.ref")
     if dig(pull, "merged") is True and (merge := _commit(text(pull, "merge_commit_sha"))):
         source = Source(repository=repository, commit=merge, base_commit=base, branch=base_branch)
-        return Event(Kind.MERGED, source, f"branch-{base_branch}", merge, since=base)
+        return Event(Kind.MERGED, source, f"branch-{base_branch}", merge, since=base, closed=True)
     privileged = env["GITHUB_EVENT_NAME"] in PRIVILEGED
     return Event(
         Kind.PULL_REQUEST,
@@ -132,12 +153,13 @@ def _pull_request(env: Mapping[str, str], pull: Any) -> Event:
         base_branch=base_branch,
         since=base,
         labels=tuple(text(label, "name") for label in dig(pull, "labels") or ()),
+        closed=text(pull, "state") == "closed",
     )
 
 
-def _commented(env: Mapping[str, str], payload: Any) -> Any:
-    number = dig(payload, "issue.number")
-    if dig(payload, "issue.pull_request") is None or not isinstance(number, int):
+def _commented(env: Mapping[str, str], document: Any) -> Any:
+    number = dig(document, "issue.number")
+    if dig(document, "issue.pull_request") is None or not isinstance(number, int):
         raise ConfigError(
             "this comment is not on a pull request; give the job "
             "`if: github.event.issue.pull_request`"
@@ -148,58 +170,88 @@ def _commented(env: Mapping[str, str], payload: Any) -> Any:
         raise ServiceError(f"cannot read pull request {number}: {error}") from None
 
 
-def _after_pull_request(payload: Any) -> bool:
-    return text(payload, "workflow_run.event").startswith("pull_request")
+def _after_pull_request(document: Any) -> bool:
+    return text(document, "workflow_run.event").startswith("pull_request")
 
 
-def _workflow_run(env: Mapping[str, str], payload: Any) -> Event:
-    repository, run = env.get("GITHUB_REPOSITORY", ""), dig(payload, "workflow_run")
+def _workflow_run(env: Mapping[str, str], document: Any) -> Event:
+    repository, run = env.get("GITHUB_REPOSITORY", ""), dig(document, "workflow_run")
     head, branch = _commit(text(run, "head_sha")), text(run, "head_branch")
     if not head:
         raise ConfigError("the event lacks workflow_run.head_sha")
-    if not _after_pull_request(payload):
+    if not _after_pull_request(document):
         if text(run, "head_repository.full_name").lower() != repository.lower():
             raise ConfigError("the workflow before this one ran in another repository")
-        # GITHUB_REF_PROTECTED speaks of the default branch here, not of the run's.
-        plain = {**env, "GITHUB_REF_PROTECTED": ""}
-        return _branch(plain, payload, text(run, "event"), f"refs/heads/{branch}", head)
-    # `workflow_run.pull_requests` is empty for a fork, and a fork controls what its run uploads.
+        return _branch(env, document, text(run, "event"), f"refs/heads/{branch}", head)
     try:
-        for pull in Api(env, repository).each("pulls", sort="updated", direction="desc"):
-            if (text(pull, "head.sha"), text(pull, "head.ref")) == (head, branch):
-                return _pull_request(env, pull)
+        pull = _pull_of_run(Api(env, repository), run)
     except ServiceError as error:
         raise ServiceError(f"cannot find the pull request of {head[:7]}: {error}") from None
-    raise Cancelled(f"{head[:7]} is no longer the head of an open pull request")
+    if pull is None:
+        raise Cancelled(f"{head[:7]} is no longer the head of an open pull request")
+    # The payload does not have the review's state; the reviews themselves are read later.
+    review = "approved" if text(run, "event").startswith("pull_request_review") else ""
+    return replace(_pull_request(env, pull), review=review)
 
 
-def _kind(env: Mapping[str, str], payload: Any, name: str, ref: str) -> Kind:
+def _pull_of_run(api: Api, run: Any) -> Any:
+    """`workflow_run.pull_requests` is empty for a fork, and a fork controls what it uploads."""
+    head = (text(run, "head_sha"), text(run, "head_branch"))
+    pulls = [
+        pull
+        for pull in api.each("pulls", sort="updated", direction="desc")
+        if (text(pull, "head.sha"), text(pull, "head.ref")) == head
+    ]
+    # Anyone can open a pull request from a fork that has the same commit on the same branch.
+    source = text(run, "head_repository.full_name").lower()
+    own = [pull for pull in pulls if text(pull, "head.repo.full_name").lower() == source]
+    if not text(run, "event").startswith("pull_request_review"):
+        return next(iter(own), None)
+    # After a review, GitHub can name the base repository as the run's, even for a fork.
+    possible = [
+        pull for pull in pulls if pull in own or text(pull, "base.repo.full_name").lower() == source
+    ]
+    if len(possible) <= 1:
+        return next(iter(possible), None)
+
+    def last_review(pull: Any) -> str:
+        reviews = api.each(f"pulls/{pull['number']}/reviews")
+        actor = text(run, "actor.login")
+        times = (text(one, "submitted_at") for one in reviews if text(one, "user.login") == actor)
+        return max(times, default="")
+
+    return max(possible, key=last_review)
+
+
+def _kind(document: Any, name: str, ref: str) -> Kind:
     if name != "push":
         return {"merge_group": Kind.MERGED, "schedule": Kind.SCHEDULE}.get(name, Kind.DISPATCH)
-    default = text(payload, "repository.default_branch")
-    merged = (
-        ref.startswith("refs/tags/")
-        or env.get("GITHUB_REF_PROTECTED") == "true"
-        or not default
-        or ref == f"refs/heads/{default}"
-    )
+    # Not GITHUB_REF_PROTECTED, which is true under any ruleset, also one for every branch.
+    default = text(document, "repository.default_branch")
+    merged = ref.startswith("refs/tags/") or not default or ref == f"refs/heads/{default}"
     return Kind.MERGED if merged else Kind.PUSH
 
 
-def _branch(env: Mapping[str, str], payload: Any, name: str, ref: str, commit: str) -> Event:
-    kind = _kind(env, payload, name, ref)
+def _branch(env: Mapping[str, str], document: Any, name: str, ref: str, commit: str) -> Event:
+    kind = _kind(document, name, ref)
     branch = re.sub(r"^refs/(heads|tags)/", "", ref)
-    base = _commit(text(payload, "merge_group.base_sha") or text(payload, "before"))
-    # A work branch is judged by all that it changes, so a harmless push cannot hide an older one.
-    since = text(payload, "repository.default_branch") if kind is Kind.PUSH else base
+    base = _commit(text(document, "merge_group.base_sha") or text(document, "before"))
     source = Source(
         repository=env.get("GITHUB_REPOSITORY", ""),
         commit=_commit(commit),
         base_commit=base,
         branch=branch,
     )
-    group = f"{'branch' if kind in (Kind.PUSH, Kind.MERGED) else kind}-{branch}"
-    return Event(kind, source, group, source.commit, since=since)
+    if kind is Kind.PUSH:
+        # A work branch is judged by all that it changes, so a harmless push hides no older one.
+        default = text(document, "repository.default_branch")
+        return Event(kind, source, f"branch-{branch}", source.commit, since=default)
+    if kind is not Kind.MERGED:
+        group = f"{kind}-{branch} {text(document, 'schedule')}".strip()
+        return Event(kind, source, group, source.commit)
+    if ref.startswith("refs/tags/"):
+        return Event(kind, source, f"tag-{branch}", source.commit)
+    return Event(kind, source, f"branch-{branch}", source.commit, since=base)
 
 
 def _local(git: Git) -> Event:

@@ -20,6 +20,7 @@ from slurm_ci.github.comment import Comment
 from slurm_ci.github.event import on_github, side_event
 from slurm_ci.github.posting import Channel, Post, State, Step
 from slurm_ci.github.status import CommitStatus
+from slurm_ci.plan.model import Plan
 from slurm_ci.result import Result, Verdict
 
 VERSION = 1
@@ -47,13 +48,14 @@ class Publisher:
         out: Path = Path("slurm-ci-results"),
         warn: Callable[[str], None] = lambda _: None,
         clock: Callable[[], float] = time.time,
+        plan: Plan | None = None,
     ) -> None:
         """An empty `state` begins a run under the present event; any other continues one."""
         self._env, self._state, self._out, self._clock = env, state, out, clock
         self._callback = warn
         self._warned: set[str] = set()
         if not state:
-            state.update(_begin(env, clock()))
+            state.update(_begin(env, clock(), plan))
         self._enabled = state.get("version") == VERSION and bool(state.get("enabled"))
         if state.get("version") != VERSION:
             self._warn("another version of slurm-ci began this run, so GitHub is not updated")
@@ -207,17 +209,23 @@ def _owed(lane: _Lane, post: Post) -> int:
     return sum(not step.optional for step in lane.channel.due(post))
 
 
-def _begin(env: Mapping[str, str], now: float) -> State:
+def _begin(env: Mapping[str, str], now: float, plan: Plan | None) -> State:
     # A laptop's tree need not be its commit, and a fork's runner jobs are only half of a run.
     if not on_github(env) or forks.runner_only(env):
         return {"version": VERSION, "enabled": False}
     try:
-        event = side_event(env)
+        event = "" if plan and plan.merge else side_event(env)
     except ConfigError:
         # The plan stage reports an unreadable event.
         event = env["GITHUB_EVENT_NAME"]
-    started, url = int(now * 1000), _run_url(env)
-    return {"version": VERSION, "enabled": True, "event": event, "started": started, "url": url}
+    return {
+        "version": VERSION,
+        "enabled": True,
+        "event": event,
+        "started": int(now * 1000),
+        "url": _run_url(env),
+        "awaiting": list(plan.awaiting) if plan else [],
+    }
 
 
 def _run_url(env: Mapping[str, str]) -> str:

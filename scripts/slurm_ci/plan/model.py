@@ -42,6 +42,10 @@ class Plan(Frozen):
     since: str = ""
     """Where the change starts."""
     fork: bool = False
+    merge: bool = False
+    """Whether the commit was pushed to one of `merged-branches`."""
+    awaiting: tuple[str, ...] = ()
+    """The jobs that only an approval will run. The commit status stays pending without them."""
     cluster: Cluster | None = None
     images: dict[str, Image] = Field(default_factory=dict)
     coverage: Coverage = Coverage()

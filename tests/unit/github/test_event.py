@@ -39,7 +39,7 @@ def test_a_deleted_fork_is_still_a_fork(project, event_of):
     assert event_of(trigger).fork
 
 
-def test_workflow_run_does_not_believe_the_payload_about_the_fork(project, event_of):
+def test_a_reviews_run_finds_the_fork_although_it_names_the_base_repository(project, event_of):
     trigger = project.open({"a": "1"}, fork=True).review()
     trigger.payload["workflow_run"]["head_repository"] = {"full_name": project.name}
     assert event_of(trigger).fork
@@ -75,8 +75,8 @@ def test_kinds_and_groups(project, event_of):
     assert [(event.kind, event.group) for event in events] == [
         (Kind.MERGED, "branch-main"),
         (Kind.PUSH, "branch-work"),
-        (Kind.MERGED, "branch-work"),
-        (Kind.MERGED, "branch-v1"),
+        (Kind.PUSH, "branch-work"),
+        (Kind.MERGED, "tag-v1"),
         (Kind.MERGED, "branch-main"),
         (Kind.SCHEDULE, "schedule-main"),
         (Kind.DISPATCH, "dispatch-main"),
