@@ -21,6 +21,10 @@ class ConnectionLost(ClusterError):
     """The link broke, and another try may succeed."""
 
 
+class LoginRefused(ClusterError):
+    """A mistake in the settings, unless the same login has worked before: then, a reboot."""
+
+
 class ServiceError(SlurmCIError):
     """GitHub or another service failed."""
 

@@ -154,7 +154,14 @@ def _tree(session: Session) -> List[Tuple[Blob, str, int, str]]:
 
 def unpack(session: Session, target: str) -> None:
     """Write a private copy of the tree: a create per file, a mkdir per folder, and little else."""
-    tree = _tree(session)
+    try:
+        _unpack(_tree(session), target)
+    except OSError:
+        files.remove(target)  # Half a tree would keep a full disk full.
+        raise
+
+
+def _unpack(tree: List[Tuple[Blob, str, int, str]], target: str) -> None:
     folders = {""}
     for _, path, _, _ in tree:
         while os.path.dirname(path) not in folders:

@@ -2,15 +2,52 @@
 
 import contextlib
 import errno
+import functools
 import json
 import os
 import shutil
 import stat
 import time
 import uuid
-from typing import Any, List, Tuple
+from typing import Any, Callable, List, Tuple, TypeVar, cast
 
+F = TypeVar("F", bound=Callable[..., Any])
+
+FULL = (errno.ENOSPC, errno.EDQUOT)
+TRANSIENT = (
+    errno.EIO,
+    errno.ESTALE,
+    errno.ETIMEDOUT,
+    errno.EAGAIN,
+    errno.ENOTCONN,
+    errno.ESHUTDOWN,
+    errno.EHOSTDOWN,
+    errno.EHOSTUNREACH,
+    errno.ECONNABORTED,
+    errno.ECONNRESET,
+)
+"""What NFS, Lustre and FUSE answer while a server restarts, or after it has evicted a client."""
+
+_RETRY_PAUSES = (0.02, 0.1, 0.5)
 _REMOVE_TRIES = 30
+_RACED = (errno.ENOENT, errno.ENOTEMPTY, errno.EEXIST, errno.EBUSY)
+
+
+def retried(function: F) -> F:
+    """Repeat a call that a brief fault of the file system fails. A longer one is the caller's."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        for pause in _RETRY_PAUSES:
+            try:
+                return function(*args, **kwargs)
+            except OSError as error:
+                if error.errno not in TRANSIENT:
+                    raise
+            time.sleep(pause)
+        return function(*args, **kwargs)
+
+    return cast(F, call)
 
 
 def temporary_name(path: str) -> str:
@@ -18,6 +55,7 @@ def temporary_name(path: str) -> str:
     return os.path.join(folder, f".{name}.{uuid.uuid4().hex[:12]}.tmp")
 
 
+@retried
 def write(path: str, data: bytes, mode: int = 0o644, exclusive: bool = False) -> bool:
     """Publish `path` whole or not at all. With `exclusive`, return False if it exists."""
     temporary = temporary_name(path)
@@ -29,11 +67,25 @@ def write(path: str, data: bytes, mode: int = 0o644, exclusive: bool = False) ->
             return True
         # NFS may report a retransmitted link as failed: the link count tells the truth.
         with contextlib.suppress(FileExistsError):
-            os.link(temporary, path)
-        return os.stat(temporary).st_nlink == 2
+            retried(os.link)(temporary, path)
+        return retried(os.stat)(temporary).st_nlink == 2
     finally:
         with contextlib.suppress(FileNotFoundError):
-            os.unlink(temporary)
+            retried(os.unlink)(temporary)
+
+
+def refresh(path: str, data: bytes) -> None:
+    """Write a heartbeat. On a full disk, it goes over the last one if that is of the same size.
+
+    A reader may then see parts of both, so they may differ only where any mix is valid.
+    """
+    try:
+        write(path, data)
+    except OSError as error:
+        if error.errno not in FULL or size(path) != len(data):
+            raise
+        with open(path, "r+b") as file:
+            file.write(data)
 
 
 def encode(value: Any) -> bytes:
@@ -52,6 +104,7 @@ def write_json(path: str, value: Any, mode: int = 0o644, exclusive: bool = False
     return write(path, encode(value), mode, exclusive)
 
 
+@retried
 def read_json(path: str) -> Any:
     """The file's value, or None if there is no such file."""
     try:
@@ -61,18 +114,48 @@ def read_json(path: str) -> Any:
         return None
 
 
-def names(folder: str) -> List[str]:
-    """A folder's published entries, sorted; none if it is missing."""
+@retried
+def read_stamped(path: str) -> Tuple[bytes, float]:
+    """A file's content, and when that was written."""
+    with open(path, "rb") as file:
+        return file.read(), os.fstat(file.fileno()).st_mtime
+
+
+@retried
+def exists(path: str) -> bool:
+    """Unlike `os.path.lexists`, this does not take a failed look for a missing file."""
     try:
-        return sorted(name for name in os.listdir(folder) if not name.startswith("."))
+        os.lstat(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    return True
+
+
+@retried
+def entries(folder: str) -> List[str]:
+    """All of a folder's entries, sorted; none if it is missing."""
+    try:
+        return sorted(os.listdir(folder))
     except (FileNotFoundError, NotADirectoryError):
         return []
 
 
+def names(folder: str) -> List[str]:
+    """A folder's published entries, sorted; none if it is missing."""
+    return [name for name in entries(folder) if not name.startswith(".")]
+
+
+@retried
 def now(folder: str) -> float:
     """The file system's own time: the only clock that ages of its files can be measured by."""
     probe = temporary_name(os.path.join(folder, "clock"))
-    descriptor = os.open(probe, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+    try:
+        descriptor = os.open(probe, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+    except OSError as error:
+        if error.errno not in FULL:
+            raise
+        os.utime(folder)  # This needs no inode, but NFS may answer the stat from its cache.
+        return os.stat(folder).st_mtime
     try:
         return os.fstat(descriptor).st_mtime
     finally:
@@ -81,39 +164,56 @@ def now(folder: str) -> float:
 
 
 def remove(path: str) -> None:
-    """Remove a file or a tree, read-only folders too, never following a symlink."""
-    for tries in range(_REMOVE_TRIES):
-        try:
-            _remove(path)
-            return
-        except OSError as error:
-            # Someone else may be removing it too, or still be writing in it.
-            if not os.path.lexists(path):
-                return
-            raced = error.errno in (errno.ENOENT, errno.ENOTEMPTY, errno.EEXIST, errno.EBUSY)
-            if not raced or tries == _REMOVE_TRIES - 1:
-                raise
-            time.sleep(0.01 * tries)
+    """Remove a file or a tree, read-only folders too, never following a symlink.
 
-
-def _remove(path: str) -> None:
-    if not stat.S_ISDIR(os.lstat(path).st_mode):
-        os.unlink(path)
-        return
-    try:
-        shutil.rmtree(path)
-    except PermissionError:
+    What cannot be removed, such as another user's folder, is raised once all the rest has gone.
+    """
+    errors = _remove(path)
+    if any(isinstance(error, PermissionError) for error in errors):
         _make_writable(path)
-        shutil.rmtree(path)
+        errors = _remove(path)
+    for tries in range(_REMOVE_TRIES):
+        if not errors or not exists(path):
+            return
+        # Someone else may be removing it too, or still be writing in it.
+        for error in errors:
+            if error.errno not in _RACED + TRANSIENT:
+                raise error
+        time.sleep(0.01 * tries)
+        errors = _remove(path)
+    if errors:
+        raise errors[0]
 
 
-def _make_writable(folder: str) -> None:
-    os.chmod(folder, 0o700)
-    for entry in os.scandir(folder):
-        if entry.is_dir(follow_symlinks=False):
-            _make_writable(entry.path)
+def _remove(path: str) -> List[OSError]:
+    errors: List[OSError] = []
+
+    def note(_: Any, failed: str, raised: Any) -> None:
+        errors.append(OSError(raised[1].errno, raised[1].strerror or str(raised[1]), failed))
+
+    try:
+        if stat.S_ISDIR(os.lstat(path).st_mode):
+            shutil.rmtree(path, onerror=note)
+        else:
+            os.unlink(path)
+    except RecursionError:
+        errors.append(OSError(errno.ELOOP, "Its folders are nested too deeply", path))
+    except OSError as error:
+        errors.append(error)
+    return errors
 
 
+def _make_writable(top: str) -> None:
+    folders = [] if os.path.islink(top) or not os.path.isdir(top) else [top]
+    for folder in folders:
+        # The removal that follows reports what this could not mend.
+        with contextlib.suppress(OSError):
+            os.chmod(folder, 0o700)
+        with contextlib.suppress(OSError):
+            folders += [e.path for e in os.scandir(folder) if e.is_dir(follow_symlinks=False)]
+
+
+@retried
 def size(path: str) -> int:
     """A file's size, or 0. Opening it makes NFS ask the server, which `stat` does not."""
     try:
@@ -126,13 +226,19 @@ def size(path: str) -> int:
         os.close(descriptor)
 
 
+@retried
 def usage(path: str) -> Tuple[int, int]:
     """How many regular files are at or below `path`, and their bytes."""
-    try:
-        info = os.lstat(path)
-        if not stat.S_ISDIR(info.st_mode):
-            return (1, info.st_size) if stat.S_ISREG(info.st_mode) else (0, 0)
-        parts = [usage(os.path.join(path, name)) for name in os.listdir(path)]
-    except (FileNotFoundError, PermissionError):
-        return 0, 0
-    return sum(part[0] for part in parts), sum(part[1] for part in parts)
+    count, total, pending = 0, 0, [path]
+    while pending:
+        path = pending.pop()
+        try:
+            info = os.lstat(path)
+            if stat.S_ISDIR(info.st_mode):
+                pending += [os.path.join(path, name) for name in os.listdir(path)]
+            elif stat.S_ISREG(info.st_mode):
+                count, total = count + 1, total + info.st_size
+        except OSError as error:  # It has just gone, or is out of our reach.
+            if error.errno in TRANSIENT:
+                raise
+    return count, total

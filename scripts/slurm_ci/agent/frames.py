@@ -14,6 +14,8 @@ _LARGEST = 256 * 1024 * 1024
 
 def pack(header: Dict[str, Any], data: bytes = b"") -> bytes:
     text = files.encode(header)
+    if len(text) + len(data) > _LARGEST:
+        raise ValueError(f"a message of {len(text) + len(data):,} bytes is too large to send")
     return b"".join([_SIZES.pack(len(text), len(data)), text, data])
 
 

@@ -3,9 +3,10 @@
 import errno
 import os
 import re
-from typing import Any, Dict, List, Optional
+import stat
+from typing import Any, Collection, Dict, List, Optional
 
-from slurm_ci.agent import files
+from slurm_ci.agent import files, purges
 from slurm_ci.agent.failure import Failure
 
 MARKER = ".slurm-ci"
@@ -19,15 +20,43 @@ def marker(folder: str) -> Optional[Dict[str, Any]]:
     try:
         found = files.read_json(os.path.join(folder, MARKER))
     except (ValueError, IsADirectoryError, PermissionError):
-        return None
+        found = None
+    if found is None and _unmarked(folder) and purges.was_ours(folder):
+        return _mark_again(folder)
     return found if isinstance(found, dict) and "version" in found else None
 
 
-def make_marked(folder: str, facts: Dict[str, Any], folders: List[str]) -> None:
+def _unmarked(folder: str) -> bool:
+    """An empty marker is what a crash of the file server leaves."""
+    try:
+        return os.lstat(os.path.join(folder, MARKER)).st_size == 0
+    except FileNotFoundError:
+        return True
+    except (PermissionError, NotADirectoryError):
+        return False
+
+
+def _mark_again(folder: str) -> Optional[Dict[str, Any]]:
+    path = os.path.join(folder, MARKER)
+    try:
+        changed = os.lstat(folder).st_mtime
+        facts = {"version": VERSION, "name": "", "group": "", "order": "", "created": changed}
+        try:
+            files.write_json(path, facts)
+            os.utime(path, (changed, changed))  # It is no younger for this.
+        except OSError as error:
+            if error.errno not in files.FULL:
+                raise
+    except FileNotFoundError:  # Its removal had got as far as the marker.
+        return None
+    return facts
+
+
+def make_marked(folder: str, facts: Dict[str, Any], folders: List[str], mode: int = 0o777) -> None:
     """Create `folder` with its marker in one step, unless it is ours already."""
-    if not os.path.lexists(folder):
+    if not files.exists(folder):
         draft = files.temporary_name(folder)
-        os.mkdir(draft)
+        os.mkdir(draft, mode)
         try:
             files.write_json(os.path.join(draft, MARKER), dict(facts, version=VERSION))
             for name in folders:
@@ -40,9 +69,26 @@ def make_marked(folder: str, facts: Dict[str, Any], folders: List[str]) -> None:
                 raise
     if require_known(folder) is None:
         raise Failure(
-            f"{folder} exists, and slurm-ci did not make it; move it, or change cluster.root",
+            f"{folder} exists, and slurm-ci did not make it for this account; move it, or change "
+            "cluster.root",
             "config",
         )
+
+
+def make_scope(folder: str) -> None:
+    """Open a repository's folder, which no other account may enter.
+
+    That one closed door keeps private all that we or a job write inside, whatever the umask.
+    """
+    if _unmarked(folder) and purges.was_our_scope(folder):
+        _mark_again(folder)
+    # On a full disk, the marker of a folder that is ours may have to wait.
+    if not (_unmarked(folder) and purges.was_our_scope(folder)):
+        make_marked(folder, {}, list(Scope.FOLDERS), 0o700)
+    mode = stat.S_IMODE(os.stat(folder).st_mode)
+    # Search for the group alone is what an ACL entry for Docker's daemon looks like.
+    if mode & 0o077 not in (0, 0o010):
+        os.chmod(folder, mode & ~0o077)
 
 
 def require_known(folder: str) -> Optional[Dict[str, Any]]:
@@ -52,17 +98,32 @@ def require_known(folder: str) -> Optional[Dict[str, Any]]:
     return found
 
 
-def remove_marked(folder: str) -> None:
-    """The marker goes last, so that an interrupted removal can be finished."""
+def remove_marked(folder: str) -> List[str]:
+    """The marker goes last, so that a removal can be finished later. Returns what had to stay."""
     if marker(folder) is None:
-        return
+        return []
+    return remove_all(folder, but=[MARKER]) or remove_each([folder])
+
+
+def remove_all(folder: str, but: Collection[str]) -> List[str]:
+    """Empty a folder of ours, as far as possible. Returns what had to stay, and why."""
     try:
-        for name in os.listdir(folder):
-            if name != MARKER:
-                files.remove(os.path.join(folder, name))
-    except FileNotFoundError:
-        return
-    files.remove(folder)
+        names = [] if os.path.islink(folder) else files.entries(folder)
+    except PermissionError:
+        return remove_each([folder]) if not but else [f"{folder} (Permission denied)"]
+    return remove_each([os.path.join(folder, name) for name in names if name not in but])
+
+
+def remove_each(paths: List[str]) -> List[str]:
+    stuck = []
+    for path in paths:
+        try:
+            files.remove(path)
+        except OSError as error:
+            if error.errno in files.TRANSIENT:
+                raise
+            stuck.append(f"{error.filename or path} ({error.strerror})")
+    return stuck
 
 
 def within(folder: str, path: str) -> bool:

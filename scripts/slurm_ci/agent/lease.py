@@ -3,13 +3,22 @@
 import os
 import time
 import uuid
-from typing import Any, Dict, Optional, Tuple
+from typing import Any, Callable, Dict, Optional, Tuple, TypeVar
 
 from slurm_ci.agent import files
 from slurm_ci.agent.layout import Run
 
+T = TypeVar("T")
+Terms = Dict[str, Any]
+
 EXPIRED = "its runner vanished, and the lease ran out"
 OVERDUE = "it was detached, and passed its deadline"
+REMOVED = "its run was removed"
+
+_SECOND_LOOK_SECONDS = 0.3
+_UNKNOWN_TERMS = {"seconds": 30, "detached": False}
+_LONGEST_OUTAGE_SECONDS = 600.0
+"""A detached run's deadline is days away, which is too long to hold nodes for a file system."""
 
 
 def period(seconds: float) -> float:
@@ -17,29 +26,38 @@ def period(seconds: float) -> float:
     return min(max(seconds / 10, 0.2), 5.0)
 
 
-def _allowance(terms: Dict[str, Any]) -> float:
+def _allowance(terms: Terms) -> float:
     # An outage may begin just before a renewal is due, and reconnecting takes a moment.
     return float(terms["seconds"] + 2 * period(terms["seconds"]) + 2)
 
 
 def renew(run: Run, seconds: float, detached: bool = False) -> None:
-    files.write_json(
-        run.lease, {"seconds": seconds, "detached": detached, "beat": uuid.uuid4().hex}
-    )
+    terms = {"seconds": seconds, "detached": detached, "beat": uuid.uuid4().hex}
+    files.refresh(run.lease, files.encode(terms))
 
 
-def read(run: Run) -> Tuple[Optional[Dict[str, Any]], float]:
-    """The terms, and how long ago they were written by the file system's clock."""
+def read(run: Run) -> Tuple[Optional[Terms], float]:
+    """The terms, and how long ago they were written by the file system's clock.
+
+    While a file is replaced, another machine may find none: so no lease takes two looks.
+    """
+    terms, age = _look(run)
+    if terms is None and files.exists(run.plan):
+        time.sleep(_SECOND_LOOK_SECONDS)
+        return _look(run)
+    return terms, age
+
+
+def _look(run: Run) -> Tuple[Optional[Terms], float]:
     try:
-        with open(run.lease, "rb") as file:
-            terms, written = files.decode(file.read()), os.fstat(file.fileno()).st_mtime
-        return terms, max(0.0, files.now(run.path) - written)
-    except FileNotFoundError:
+        content, written = files.read_stamped(run.lease)
+        return files.decode(content), max(0.0, files.now(run.path) - written)
+    except (FileNotFoundError, ValueError):
         return None, 0.0
 
 
-def lapsed(run: Run) -> Optional[str]:
-    terms, age = read(run)
+def judge(terms: Optional[Terms], age: float) -> Optional[str]:
+    """Why a lease of this age has lapsed, if it has."""
     if terms and age > _allowance(terms):
         return OVERDUE if terms["detached"] else EXPIRED
     return None
@@ -47,23 +65,21 @@ def lapsed(run: Run) -> Optional[str]:
 
 def just_renewed(run: Run) -> bool:
     """Whether a runner seems to be connected at this moment."""
-    terms, age = read(run)
+    terms, age = _look(run)
     return bool(terms and not terms["detached"] and age < period(terms["seconds"]) + 2)
 
 
 class Watch:
-    """A job's view of the lease."""
+    """A job's view of the lease. A look that fails is the same as no renewal."""
 
     def __init__(self, run: Run) -> None:
         self._run = run
-        terms, age = read(run)
-        self._terms = terms or {"seconds": 0, "detached": False}
-        left = _allowance(self._terms) - age
-        self.confirmed = left > 0
+        self._terms: Terms = _UNKNOWN_TERMS
+        self._ends = time.monotonic() + _allowance(self._terms)
+        self._missing_since: Optional[float] = None
+        self.confirmed = False
         """False while the lease looks stale. That may be clock skew, which a renewal will prove."""
-        if left <= 0 and not self._terms["detached"]:
-            left = _allowance(self._terms)
-        self._ends = time.monotonic() + max(left, 2 * self.period + 2)
+        self.ended()
 
     @property
     def period(self) -> float:
@@ -71,14 +87,47 @@ class Watch:
 
     def ended(self) -> Optional[str]:
         try:
-            terms = files.read_json(self._run.lease)
-        except OSError:  # A stale NFS handle, say: the same as no renewal.
-            terms = self._terms
-        if terms is None and not os.path.exists(self._run.lease):
-            return "its run was removed"
-        if terms and terms != self._terms:
-            self._terms, self.confirmed = terms, True
-            self._ends = time.monotonic() + _allowance(terms)
+            self._update()
+        except (OSError, ValueError):
+            self._missing_since = None
+        if self._removed():
+            return REMOVED
         if time.monotonic() < self._ends:
             return None
         return OVERDUE if self._terms["detached"] else EXPIRED
+
+    def outlast(self, work: Callable[[], T]) -> T:
+        """Repeat `work` while the disk is full or failing, for as long as the lease holds."""
+        deadline = time.monotonic() + min(_allowance(self._terms), _LONGEST_OUTAGE_SECONDS)
+        while True:
+            try:
+                return work()
+            except OSError as error:
+                passes = error.errno in files.FULL + files.TRANSIENT
+                if not passes or time.monotonic() > deadline or self.ended():
+                    raise
+            time.sleep(min(self.period, 1.0))
+
+    def _update(self) -> None:
+        first = self._terms is _UNKNOWN_TERMS
+        terms, age = _look(self._run) if first else (files.read_json(self._run.lease), 0.0)
+        if terms is None:
+            self._missing_since = self._missing_since or time.monotonic()
+            return
+        self._missing_since = None
+        if terms != self._terms:
+            self._terms, left = terms, _allowance(terms) - age
+            self.confirmed = left > 0
+            if left <= 0 and not terms["detached"]:
+                left = _allowance(terms)
+            self._ends = time.monotonic() + max(left, 2 * self.period + 2)
+
+    def _removed(self) -> bool:
+        if self._missing_since is None:
+            return False
+        run, missing = self._run, time.monotonic() - self._missing_since
+        if not os.path.isdir(os.path.dirname(run.path)):  # The file system is not mounted.
+            return missing > _LONGEST_OUTAGE_SECONDS
+        if os.path.exists(run.plan):  # A runner would have written the lease again by now.
+            return missing > 2 * self.period + 2
+        return missing > _SECOND_LOOK_SECONDS

@@ -9,7 +9,8 @@ import os
 import socket
 import threading
 import time
-from typing import Any, Callable, Dict, Optional, Tuple
+import uuid
+from typing import Any, Callable, Dict, List, Optional, Tuple
 
 from slurm_ci.agent import files
 
@@ -99,7 +100,13 @@ class Lock:
 
     def held(self) -> bool:
         """False once released, or once taken over because we stalled."""
-        return not self._released.is_set() and 0 < self._number == newest(self.folder)
+        if self._released.is_set() or not self._number:
+            return False
+        number = newest(self.folder)
+        if number < self._number:  # A listing can miss a file while a heartbeat replaces it.
+            time.sleep(0.1)
+            number = newest(self.folder)
+        return number == self._number
 
     def vacant(self) -> bool:
         """Whether nobody holds it. A holder on another machine takes repeated calls to rule out."""
@@ -108,21 +115,34 @@ class Lock:
 
     def release(self) -> None:
         with self._writing:
-            if self.held():
-                # Emptied in place, because a full disk must not keep a lock held.
-                with contextlib.suppress(FileNotFoundError):
-                    os.truncate(self._path(self._number), 0)
-            self._released.set()
+            try:
+                if self.held():
+                    self._empty(self._number)
+            finally:
+                self._released.set()
+
+    def looks_stale(self) -> bool:
+        """Whether its holder's last heartbeat is old, which may only be clock skew."""
+        try:
+            changed = files.read_stamped(self._path(newest(self.folder)))[1]
+            return files.now(self.folder) - changed > STALE_SECONDS
+        except FileNotFoundError:
+            return False
+
+    def _empty(self, number: int) -> None:
+        # In place, because a full disk must not keep a lock held.
+        with contextlib.suppress(FileNotFoundError):
+            files.retried(os.truncate)(self._path(number), 0)
 
     def _path(self, number: int) -> str:
         return os.path.join(self.folder, str(number))
 
     def _state(self) -> Dict[str, Any]:
-        return dict(this_process(), owner=self._owner, rank=self._rank, beat=time.monotonic())
+        return dict(this_process(), owner=self._owner, rank=self._rank, beat=uuid.uuid4().hex)
 
     def _try(self) -> bool:
         with contextlib.suppress(FileExistsError):
-            os.mkdir(self.folder)
+            files.retried(os.mkdir)(self.folder)
         number = newest(self.folder)
         if number and not self._free(number):
             return False
@@ -137,8 +157,7 @@ class Lock:
 
     def _free(self, number: int) -> bool:
         try:
-            with open(self._path(number), "rb") as file:
-                content, changed = file.read(), os.fstat(file.fileno()).st_mtime
+            content, changed = files.read_stamped(self._path(number))
         except FileNotFoundError:
             return False
         if not content:
@@ -161,4 +180,14 @@ class Lock:
             with self._writing, contextlib.suppress(OSError):
                 if not self.held():
                     return
-                files.write_json(self._path(self._number), self._state())
+                files.refresh(self._path(self._number), files.encode(self._state()))
+
+
+def still_held(locks: List[Lock]) -> List[Lock]:
+    """Those that have a holder. One that looks dead, on another machine, is given time to beat."""
+    held = [lock for lock in locks if not lock.vacant()]
+    deadline = time.monotonic() + 3 * BEAT_SECONDS + 1
+    while time.monotonic() < deadline and any(lock.looks_stale() for lock in held):
+        time.sleep(0.2)
+        held = [lock for lock in held if not lock.vacant()]
+    return held

@@ -106,7 +106,7 @@ def describe(run: layout.Run) -> Dict[str, Any]:
         layout.marker(run.path) or {},
         id=run.id,
         detached=bool(terms.get("detached")),
-        lapsed=lease.lapsed(run),
+        lapsed=lease.judge(*lease.read(run)),
         stop=files.read_json(run.stop),
         closed=files.read_json(run.closed),
         watched=not locks.Lock(run.driver).vacant(),
@@ -199,7 +199,7 @@ def stopped(run: layout.Run) -> Optional[str]:
     found = files.read_json(run.stop)
     if found:
         return str(found["reason"])
-    reason = lease.lapsed(run)
+    reason = lease.judge(*lease.read(run))
     # A time stamp from another login node may be skewed; a driver's heartbeat cannot be.
     if reason == lease.EXPIRED and _beating(run):
         return None

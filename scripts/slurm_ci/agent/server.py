@@ -11,7 +11,7 @@ import time
 import traceback
 from typing import Any, Dict, List
 
-from slurm_ci.agent import frames
+from slurm_ci.agent import files, frames
 from slurm_ci.agent.failure import Failure
 from slurm_ci.agent.session import OPERATIONS, Reply, Session
 
@@ -34,11 +34,8 @@ class Server:
             while True:
                 request, data = frames.receive(_read)
                 if request:
-                    thread = threading.Thread(
-                        target=self._answer, args=(request, data), daemon=True
-                    )
-                    thread.start()
-                    working = [other for other in working if other.is_alive()] + [thread]
+                    working = [other for other in working if other.is_alive()]
+                    working += self._start(request, data)
         self._session.let_go()
         # A submission or a cancellation that has begun should end, and be recorded.
         deadline = time.monotonic() + _FINISH_SECONDS
@@ -47,42 +44,62 @@ class Server:
         self._session.let_go()
         os._exit(0)
 
+    def _start(self, request: Dict[str, Any], data: bytes) -> List[threading.Thread]:
+        thread = threading.Thread(target=self._answer, args=(request, data), daemon=True)
+        try:
+            thread.start()
+        except RuntimeError as error:  # Login nodes often limit an account's threads.
+            words = f"the login node limits this account's processes ({error})"
+            self._send(frames.pack({"id": request["id"], "error": words, "kind": "transient"}))
+            return []
+        return [thread]
+
     def _ping(self) -> None:
         while True:
             time.sleep(frames.PING_SECONDS)
-            self._send({}, b"")
+            self._send(frames.pack({}))
 
-    def _send(self, header: Dict[str, Any], data: bytes) -> None:
+    def _send(self, frame: bytes) -> None:
         # If the runner is gone, the reader learns of it too.
         with self._writing, contextlib.suppress(OSError):
-            self._output.write(frames.pack(header, data))
+            self._output.write(frame)
             self._output.flush()
 
     def _answer(self, request: Dict[str, Any], data: bytes) -> None:
-        header: Dict[str, Any] = {"id": request["id"]}
-        reply = Reply(None, b"")
+        """Every request gets one reply, whatever its operation does or returns."""
         try:
-            self._session.connection = request["connection"]
-            importlib.import_module("slurm_ci.agent." + request["op"].partition(".")[0])
-            arguments = dict(request["args"], data=data) if request["data"] else request["args"]
-            value = OPERATIONS[request["op"]](self._session, **arguments)
-            reply = value if isinstance(value, Reply) else Reply(value, b"")
-        except Failure as error:
-            header.update(error=str(error), kind=error.kind)
-        except OSError as error:
-            header.update(error=self._explain(error), kind="cluster")
-        except Exception:
-            header.update(error="a bug in slurm-ci's agent:\n" + traceback.format_exc(), kind="bug")
-        self._send(dict(header, value=reply.value), reply.data)
+            reply = self._perform(request, data)
+            frame = frames.pack({"id": request["id"], "value": reply.value}, reply.data)
+        except BaseException as error:
+            # Marks that were on their way are sent again. The runner ignores those that it has.
+            self._session.sent_marks = set()
+            failure = self._explain(request["op"], error)
+            frame = frames.pack({"id": request["id"], "error": str(failure), "kind": failure.kind})
+        self._send(frame)
 
-    def _explain(self, error: OSError) -> str:
-        where = error.filename or self._session.scope.path
-        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            return (
-                f"no space is left for {where} ({error.strerror}); free some with `slurm-ci gc`, "
-                "or raise the quota"
+    def _perform(self, request: Dict[str, Any], data: bytes) -> Reply:
+        self._session.connection = request["connection"]
+        importlib.import_module("slurm_ci.agent." + request["op"].partition(".")[0])
+        arguments = dict(request["args"], data=data) if request["data"] else request["args"]
+        value = OPERATIONS[request["op"]](self._session, **arguments)
+        return value if isinstance(value, Reply) else Reply(value, b"")
+
+    def _explain(self, operation: str, error: BaseException) -> Failure:
+        if isinstance(error, Failure):
+            return error
+        if not isinstance(error, OSError):
+            return Failure(
+                f"a bug in slurm-ci's agent, in {operation}:\n{traceback.format_exc()}", "bug"
             )
-        return f"{where}: {error.strerror or error}"
+        where = error.filename or self._session.scope.path
+        if error.errno in (*files.FULL, errno.EFBIG):
+            return Failure(
+                f"no space is left for {where} ({error.strerror}); free some with `slurm-ci gc`, "
+                "or raise the quota",
+                "full" if error.errno in files.FULL else "cluster",
+            )
+        kind = "transient" if error.errno in files.TRANSIENT else "cluster"
+        return Failure(f"{where}: {error.strerror or error}", kind)
 
 
 def _read(count: int) -> bytes:

@@ -5,7 +5,7 @@ import pwd
 import threading
 from typing import Any, Callable, Dict, List, NamedTuple, Optional, Set, TypeVar
 
-from slurm_ci.agent import commands, layout
+from slurm_ci.agent import commands, files, layout
 from slurm_ci.agent.failure import Failure
 from slurm_ci.agent.locks import Lock
 
@@ -79,7 +79,9 @@ class Session:
 
 
 @operation
-def start(session: Session, root: str, scope: str, login: Optional[Dict[str, Any]]) -> str:
+def start(
+    session: Session, root: str, scope: str, login: Optional[Dict[str, Any]], again: bool = False
+) -> str:
     """Open a repository's folder. A slow login profile runs while the code is being sent."""
     session.has_slurm = login is not None
     threading.Thread(target=session.find_environment, args=(login,), daemon=True).start()
@@ -92,9 +94,12 @@ def start(session: Session, root: str, scope: str, login: Optional[Dict[str, Any
         )
     # Compute nodes know the name as typed; where its symlinks lead may differ there.
     folder = os.path.join(os.path.expanduser(root), scope)
+    if again and not files.exists(folder):  # A login node that has just booted has yet to mount it.
+        raise Failure(f"{folder} is no longer there; is its file system mounted?", "transient")
     try:
-        os.makedirs(os.path.dirname(folder), exist_ok=True)
-        layout.make_marked(folder, {}, list(layout.Scope.FOLDERS))
+        os.makedirs(os.path.dirname(os.path.dirname(folder)), exist_ok=True)
+        os.makedirs(os.path.dirname(folder), 0o700, exist_ok=True)
+        layout.make_scope(folder)
     except (PermissionError, FileExistsError, NotADirectoryError, FileNotFoundError) as error:
         raise Failure(
             f"cluster.root: cannot write to {root} ({error.strerror}); name a folder that this "
@@ -104,7 +109,11 @@ def start(session: Session, root: str, scope: str, login: Optional[Dict[str, Any
     for name in layout.Scope.FOLDERS:
         if name != "data" and os.path.islink(os.path.join(folder, name)):
             raise Failure(f"{folder}/{name} is a symlink, which we never follow; remove it")
-        os.makedirs(os.path.join(folder, name), exist_ok=True)
+        try:
+            os.makedirs(os.path.join(folder, name), exist_ok=True)
+        except OSError as error:
+            if error.errno not in files.FULL:  # `gc` needs none of them.
+                raise
     return folder
 
 

@@ -42,6 +42,7 @@ class Site:
         except BaseException:
             link.close()
             raise
+        link.amend("session.start", again=True)
         self.scope = layout.Scope(folder)
 
     def __enter__(self) -> "Site":
@@ -61,21 +62,32 @@ def scope_name(repository: str) -> str:
     return f"{readable.strip('-')[:60] or 'repository'}-{digest}"
 
 
-def _link(cluster: Cluster, dial: Callable[[], Channel], warn: Callable[[str], None]) -> Link:
+def _link(
+    cluster: Cluster,
+    dial: Callable[[], Channel],
+    warn: Callable[[str], None],
+    reached_before: bool = False,
+) -> Link:
     # A dead connection has to be noticed, and replaced, well inside the lease.
     silence = min(max(cluster.lease / 3, 4.0), 20.0)
-    return Link(dial, cluster.python, cluster.outage, silence, warn)
+    return Link(dial, cluster.python, cluster.outage, silence, warn, reached_before)
 
 
 def reach_cluster(
-    cluster: Cluster, scope: str, env: Mapping[str, str], warn: Callable[[str], None]
+    cluster: Cluster,
+    scope: str,
+    env: Mapping[str, str],
+    warn: Callable[[str], None],
+    reached_before: bool = False,
 ) -> Site:
+    """With `reached_before`, a first connection that fails is an outage, not a wrong setting."""
     login = {"path": list(cluster.path), "setup": cluster.setup, "fallback": []}
     if cluster.host:
         with deferred("invoke"):  # Half of paramiko's import, and only for `Match exec`.
             from slurm_ci.remote.ssh import Route
 
-        return Site(cluster, _link(cluster, Route(cluster, env).open, warn), scope, login)
+        link = _link(cluster, Route(cluster, env).open, warn, reached_before)
+        return Site(cluster, link, scope, login)
     # As if by ssh: a login shell's environment, and none of the runner's.
     user = getpass.getuser()
     clean = {name: env[name] for name in _OF_THE_MACHINE if name in env}

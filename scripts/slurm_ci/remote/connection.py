@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from slurm_ci.agent import frames
-from slurm_ci.errors import ClusterError, ConfigError, ConnectionLost
+from slurm_ci.errors import ClusterError, ConfigError, ConnectionLost, LoginRefused
 from slurm_ci.remote import bundle
 from slurm_ci.remote.channel import Channel, closing_after
 
@@ -66,7 +66,7 @@ class Connection:
         except (OSError, EOFError):
             said = f"{heard.decode(errors='replace')} {self._channel.complaints()}".strip()
             if "found no Python" in said:
-                raise ClusterError(
+                raise LoginRefused(
                     "the login node has no Python; set cluster.python to the path of 3.6 or newer"
                 ) from None
             raise ConnectionLost(f"the agent did not start: {said or 'no answer'}") from None
@@ -113,20 +113,32 @@ class Connection:
         except (OSError, EOFError):
             self.close("the connection broke")
 
+    def _deliver(self, header: dict[str, Any], data: bytes) -> None:
+        failed = "error" in header
+        reply = (
+            Refused(header["error"], header["kind"]) if failed else Answer(header["value"], data)
+        )
+        with self._mutex:
+            future = self._waiting.pop(header["id"], None)
+        if future is None:
+            return
+        if isinstance(reply, Refused):
+            future.set_exception(reply)
+        else:
+            future.set_result(reply)
+
     def _read(self) -> None:
         timeout = _START_SECONDS
         try:
             while True:
                 header, data = frames.receive(lambda n: self._channel.receive(n, timeout))  # noqa: B023
                 timeout = self._silence
-                with self._mutex:
-                    future = self._waiting.pop(header.get("id", 0), None)
-                if future and "error" in header:
-                    future.set_exception(Refused(header["error"], header["kind"]))
-                elif future:
-                    future.set_result(Answer(header["value"], data))
+                if header:
+                    self._deliver(header, data)
         except TimeoutError:
             self.close(f"nothing was heard for {timeout:g} s")
         except (OSError, EOFError, ValueError):
             said = "" if self.lost else self._channel.complaints()
             self.close("the connection broke" + (f": {said}" if said else ""))
+        except Exception as error:  # Whoever waits for a reply must hear of it.
+            self.close(f"the agent sent a message that makes no sense ({error!r})")

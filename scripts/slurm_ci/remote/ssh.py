@@ -15,7 +15,7 @@ from typing import Any
 import paramiko
 
 from slurm_ci.config.cluster import JUMP, Cluster
-from slurm_ci.errors import ClusterError, ConfigError, ConnectionLost
+from slurm_ci.errors import ConfigError, ConnectionLost, LoginRefused
 from slurm_ci.remote.channel import Process, closing_after
 from slurm_ci.remote.credentials import Credentials
 from slurm_ci.remote.hostkeys import KnownHosts
@@ -142,7 +142,7 @@ class SshChannel:
                 "there is no SSH key; set SLURM_CI_SSH_KEY (the workflow's `ssh-key` secret), "
                 "or add one to ssh-agent"
             )
-        raise ClusterError(
+        raise LoginRefused(
             f"{hop} refused the key from {credentials.source}; check cluster.user, and add the "
             "public key to that account's ~/.ssh/authorized_keys"
         )
