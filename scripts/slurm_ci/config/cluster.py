@@ -76,13 +76,19 @@ class Cluster(Section):
         30.0, description="How often Slurm is asked about jobs while none starts or ends."
     )
     keep: Duration = Field(
-        20 * 86400.0, description="`gc` removes what has not been used for this long."
+        20 * 86400.0,
+        description="Each run, and `gc`, removes what has not been used for this long.",
     )
     max_size: Size | None = Field(
-        None, description="`gc` removes the least recently used beyond this size."
+        None, description="Each run, and `gc`, removes the least recently used beyond this size."
     )
     max_download: Size = Field(
         2 * 1024**3, description="The most that is fetched of one job's outputs and artifacts."
+    )
+    max_log: Size = Field(
+        64 * 1024**2,
+        ge=1024,
+        description="The most that is saved of one job's log: its start and its end.",
     )
 
     @model_validator(mode="after")

@@ -8,10 +8,9 @@ import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, wait
 from pathlib import Path
-from typing import Any
 
 from slurm_ci.errors import ClusterError, SlurmCIError
-from slurm_ci.github import checkout
+from slurm_ci.github import checkout, superseding
 from slurm_ci.pipeline import checking, handle, keys, secrets, site, transfer, tree
 from slurm_ci.pipeline.context import Audience, Context
 from slurm_ci.pipeline.handle import Handle
@@ -113,7 +112,7 @@ class Driver:
         """Create the run on each site that it needs."""
         private = secrets.gather(self.plan, self.env)
         self.context.masker = Masker(secrets.to_mask(private))
-        order = self.env.get("GITHUB_RUN_ID", "")
+        order = superseding.order(self.env)
         facts = {"name": self.plan.name, "group": self.plan.group, "order": order}
         facts |= {"commit": self.plan.source.commit}
         for on_runner in self._sites_needed():
@@ -124,27 +123,19 @@ class Driver:
             station.create(facts, self.plan.dump(), {name: private[name] for name in own})
             station.drive(TAKEOVER_SECONDS)
         if supersede and self.context.cluster:
-            self._supersede(self.context.cluster, order)
+            self._supersede(self.context.cluster)
 
-    def _supersede(self, station: Station, order: str) -> None:
+    def _supersede(self, station: Station) -> None:
         runs = {run["id"]: run for run in station.link.call("runs.listing")}
-
-        # GitHub's own order counts first: a re-run of an old push must not end a newer one's run.
-        def rank(run: dict[str, Any]) -> tuple[int, float]:
-            numbered = order.isdigit() and run["order"].isdigit()
-            return int(run["order"]) if numbered else 0, run["created"]
-
         own = runs[self.handle.run_id]
-        for run in runs.values():
-            same = (run["name"], run["group"]) == (own["name"], own["group"])
-            if same and rank(run) < rank(own) and not (run["closed"] or run["stop"]):
-                reason = f"superseded by run {own['id']}"
-                self.context.audience.note(f"Run {run['id']} is {reason}.")
-                arguments = {"reason": reason, "verdict": Verdict.CANCELLED, "timeout": 0}
-                try:
-                    station.link.call("runs.stop", run_id=run["id"], **arguments)
-                except Refused as error:
-                    self.context.note(f"run {run['id']} will stop by itself: {error}")
+        for run in superseding.superseded(own, runs.values()):
+            reason = f"superseded by run {own['id']}"
+            self.context.audience.note(f"Run {run['id']} is {reason}.")
+            arguments = {"reason": reason, "verdict": Verdict.CANCELLED, "timeout": 0}
+            try:
+                station.link.call("runs.stop", run_id=run["id"], **arguments)
+            except Refused as error:
+                self.context.note(f"run {run['id']} will stop by itself: {error}")
 
     def resume(self, reached: Site | None = None, patience: float = TAKEOVER_SECONDS) -> None:
         """Take over a run that another process opened. Its record counts, not our copy."""

@@ -102,7 +102,7 @@ def reach_runner(
 ) -> Site:
     """`env` becomes the environment of the runner's jobs."""
     cache = env.get("XDG_CACHE_HOME") or f"{env.get('HOME') or Path.home()}/.cache"
-    shared = {"lease", "keep", "max_download"}
+    shared = {"lease", "keep", "max_download", "max_log"}
     cluster = Cluster.model_construct(
         **(like.model_dump(include=shared, by_alias=False) if like else {}),
         root=f"{cache}/slurm-ci/runner",
