@@ -31,8 +31,9 @@ from slurm_ci.images.spec import describe
 from slurm_ci.sandbox import network
 from tests.support.sandbox import wait_for
 
+_BESIDE_ENROOT = Path(shutil.which("enroot") or "/usr/local/bin/enroot").parent.parent / "lib"
 PYXIS = next(
-    (path for lib in ("/usr/local/lib", "/usr/lib64", "/usr/lib/x86_64-linux-gnu")
+    (path for lib in (_BESIDE_ENROOT, "/usr/local/lib", "/usr/lib64", "/usr/lib/x86_64-linux-gnu")
      if (path := Path(lib, "slurm/spank_pyxis.so")).exists()),
     None,
 )  # fmt: skip

@@ -1,27 +1,33 @@
 """Get an attempt into Slurm's queue: once, whatever happens to sbatch or to its reply."""
 
 import time
+from dataclasses import replace
 
 from slurm_ci.errors import ClusterError
 from slurm_ci.pipeline.blueprint import Blueprint
 from slurm_ci.pipeline.context import Context, Parked
+from slurm_ci.pipeline.site import Site
 from slurm_ci.pipeline.state import AttemptState
 from slurm_ci.pipeline.station import Station
 from slurm_ci.pipeline.tracker import Subject
 from slurm_ci.result import Verdict
-from slurm_ci.slurm import replies
+from slurm_ci.slurm import limits, records, replies
 from slurm_ci.slurm.replies import Submitted
 from slurm_ci.slurm.verdict import Outcome
 
 _SETTLE_SECONDS = 3.0
+_HOPELESS_SECONDS = 10.0
+"""How long a submit limit must look out of reach. Jobs come and go between sbatch and our look."""
+_LIMIT_LOOK_SECONDS = 60.0
 
 
 def submit(
     context: Context, station: Station, blueprint: Blueprint, attempt: AttemptState, python: str
 ) -> Outcome | None:
     """Sets the attempt's id, or returns why it has none."""
-    limits, task = station.site.cluster, blueprint.task
+    cluster, task = station.site.cluster, blueprint.task
     number, pause, failing_since = attempt.submissions, 1.0, None
+    limit = _SubmitLimit(station.site)
     while True:
         context.pause(0)
         plan = blueprint.avoiding(attempt.avoid)
@@ -59,24 +65,54 @@ def submit(
             attempt.avoid = ()
         elif reply.kind is Submitted.UNKNOWN:
             failing_since = failing_since or time.monotonic()
-            if time.monotonic() - failing_since > limits.outage:
+            if time.monotonic() - failing_since > cluster.outage:
                 raise ClusterError(
-                    f"sbatch has failed for {limits.outage:g} s (cluster.outage): {reply.words}"
+                    f"sbatch has failed for {cluster.outage:g} s (cluster.outage): {reply.words}"
                 )
             context.update(task, reason=f"sbatch failed, and made no job: {reply.words}")
         else:
             failing_since = None
-            context.update(task, reason="at the site's limit on submitted jobs; waiting its turn")
-            if late := queue_timeout(blueprint, attempt):
-                return late
+            why = f"at the site's limit on submitted jobs; waiting its turn ({reply.words})"
+            context.update(task, reason=why)
+            if never := limit.out_of_reach(reply.words, len(plan.parts), clusters):
+                return Outcome(Verdict.ERROR, f"sbatch refused it: {reply.words}; {never}")
+            if late := _queue_timeout(blueprint, attempt):
+                return replace(late, reason=f"{late.reason}: {why}")
+            if limit.hopeless_since:
+                context.pause(_HOPELESS_SECONDS / 4)
+                continue
             if not context.waits(task):
                 raise Parked
-            station.tracker.await_vacancy(min(5 * pause, limits.poll), context.stopping)
-        pause = min(2 * pause, limits.poll)
+            station.tracker.await_vacancy(min(5 * pause, cluster.poll), context.stopping)
+        pause = min(2 * pause, cluster.poll)
         context.pause(pause / 2 if failing_since else 0)
 
 
-def queue_timeout(blueprint: Blueprint, attempt: AttemptState) -> Outcome | None:
+class _SubmitLimit:
+    """Tells a limit that the job can wait out from one that it would never fit under."""
+
+    def __init__(self, site: Site) -> None:
+        self._site = site
+        self._next_look = 0.0
+        self.hopeless_since: float | None = None
+
+    def out_of_reach(self, refusal: str, jobs: int, clusters: str) -> str | None:
+        def ask(argv: list[str]) -> str | None:
+            said = self._site.command(records.on_cluster(argv, clusters.partition(",")[0]))
+            return said.out if said.code == 0 else None
+
+        now = time.monotonic()
+        if now < self._next_look:
+            return None
+        never = limits.never_fits(refusal, jobs, self._site.link.call("session.user"), ask)
+        if never is None:
+            self.hopeless_since, self._next_look = None, now + _LIMIT_LOOK_SECONDS
+            return None
+        self.hopeless_since = self.hopeless_since or now
+        return never if now - self.hopeless_since >= _HOPELESS_SECONDS else None
+
+
+def _queue_timeout(blueprint: Blueprint, attempt: AttemptState) -> Outcome | None:
     limit = blueprint.job.timeouts.queue
     if limit and not attempt.start and time.time() - (attempt.public.submitted or 0) > limit:
         return Outcome(Verdict.ERROR, f"it did not start within {limit:g} s (timeouts.queue)")

@@ -1,11 +1,14 @@
 """Ask Slurm about all of a run's jobs at once, and as seldom as will do."""
 
+import posixpath
+import re
 import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
+from slurm_ci.agent import preemption
 from slurm_ci.errors import ClusterError
 from slurm_ci.pipeline.site import Site
 from slurm_ci.slurm import records
@@ -116,14 +119,27 @@ class Tracker:
         if self._uid is None:
             self._uid = self._site.link.call("session.user")
         for cluster, own in by_cluster.items():
-            said = self._site.command(records.on_cluster(records.queue_query(self._uid), cluster))
+            query = records.queue_query(self._uid)
+            said = self._site.command(records.on_cluster(query, cluster))
             if said.code == 0:
-                self._share(own, cluster, records.parse_queue(said.out), now)
+                rows = self._with_siblings(records.parse_queue(said.out), own, query)
+                self._share(own, cluster, rows, now)
             else:
                 self._outage(said.err.strip(), now)
                 self._again(subjects)
                 return
         self._down_since = None
+
+    def _with_siblings(
+        self, rows: list[Record], subjects: list[Subject], query: list[str]
+    ) -> list[Record]:
+        """A job that another cluster of the federation has taken is REVOKED on this one."""
+        revoked = {row.job for row in rows if row.state == "REVOKED"} & {s.job for s in subjects}
+        if not revoked:
+            return rows
+        everywhere = records.parse_queue(self._site.command([*query, "--sibling"]).out)
+        taken = {row.job: row for row in everywhere if row.state != "REVOKED"}
+        return [taken.get(row.job, row) if row.job in revoked else row for row in rows]
 
     def _again(self, subjects: list[Subject]) -> None:
         waited = time.monotonic() - (self._down_since or 0)
@@ -148,10 +164,47 @@ class Tracker:
         queue = {s: [r for job in sorted(jobs_of[s.folder]) for r in by_job[job]] for s in subjects}
         accounts = self._accounts([s for s in subjects if _needs_accounts(s, queue[s])], cluster)
         for subject in subjects:
-            subject.sighting = Sighting(
-                now, queue[subject], _own(subject, accounts or {}), accounts is None
-            )
+            own = self._own(subject, (accounts or {}).get(subject.job or "", []))
+            listed = self._with_preemption(queue[subject], cluster)
+            subject.sighting = Sighting(now, listed, own, accounts is None)
             subject.wake.set()
+
+    def _with_preemption(self, rows: list[Record], cluster: str) -> list[Record]:
+        """Give a job that ended within its GraceTime the state that Slurm 24.05 gives it."""
+        doubted = [row for row in rows if row.preempted and row.state in records.ENDED_ITSELF]
+        resumed = set()
+        for job in {row.job for row in doubted}:
+            query = records.on_cluster(["scontrol", "--oneliner", "show", "job", job], cluster)
+            for line in self._site.command(query).out.splitlines():
+                if "SuspendTime=" in line and not preemption.preempted(line):
+                    found = re.search(r" (ArrayTaskId|HetJobOffset)=(\d+) ", line)
+                    sign = "_" if found and found[1] == "ArrayTaskId" else "+"
+                    resumed.add((job, sign + found[2] if found else ""))
+        preempted = {(row.job, row.part) for row in doubted} - resumed
+        return [
+            replace(row, state="PREEMPTED") if (row.job, row.part) in preempted else row
+            for row in rows
+        ]
+
+    def _own(self, subject: Subject, accounts: list[Record]) -> list[Record]:
+        """Less the rows of an older job that had the same id. Steps follow their job's row."""
+        folders = {row.path for row in accounts if row.step is None}
+        own_folders = {folder for folder in folders if self._is_workdir(subject, folder)}
+        kept, ours = [], False
+        for row in accounts:
+            if row.step is None:
+                ours = row.path in own_folders
+            if ours:
+                kept.append(row)
+        return kept
+
+    def _is_workdir(self, subject: Subject, folder: str) -> bool:
+        """Slurm records the folder as sbatch saw it: symlinks resolved, and --chdir as written."""
+        below_root = "/".join(subject.folder.split("/")[-4:])  # runs/RUN/tasks/ATTEMPT
+        if f"/{below_root}/" in folder or posixpath.normpath(folder) == subject.workdir:
+            return True
+        real = self._site.command(["readlink", "-m", "--", folder, subject.workdir]).out
+        return len(real.splitlines()) == 2 and len(set(real.splitlines())) == 1
 
     def _accounts(self, subjects: list[Subject], cluster: str) -> dict[str, list[Record]] | None:
         """None while the database does not answer."""
@@ -175,14 +228,3 @@ def _needs_accounts(subject: Subject, queue: list[Record]) -> bool:
         return False
     unclear = any(r.state == "CANCELLED" or (r.derived and r.state == "COMPLETED") for r in own)
     return unclear or subject.stepmgr or len(own) < len(subject.parts)
-
-
-def _own(subject: Subject, accounts: dict[str, list[Record]]) -> list[Record]:
-    """Less the rows of an older job that had the same id. Steps follow their job's row."""
-    kept, ours = [], False
-    for row in accounts.get(subject.job or "", ()):
-        if row.step is None:
-            ours = row.path == subject.workdir
-        if ours:
-            kept.append(row)
-    return kept

@@ -9,12 +9,12 @@ from dataclasses import replace
 from slurm_ci.pipeline.blueprint import Blueprint
 from slurm_ci.pipeline.context import Context, Parked
 from slurm_ci.pipeline.logs import Follower
+from slurm_ci.pipeline.stalls import Progress, StallWatch
 from slurm_ci.pipeline.state import AttemptState
 from slurm_ci.pipeline.station import Station
-from slurm_ci.pipeline.submission import queue_timeout
 from slurm_ci.pipeline.tracker import Sighting, Subject
 from slurm_ci.result import Attempt, Verdict
-from slurm_ci.slurm import records, replies, verdict
+from slurm_ci.slurm import records, verdict
 from slurm_ci.slurm.records import Record
 from slurm_ci.slurm.verdict import Mark, Outcome
 
@@ -167,6 +167,8 @@ class SlurmWaiter(Waiter):
     _closing_since: float | None = None
     _since: float | None = None
     """When Slurm was first seen to have no part of the job left."""
+    _stalls: StallWatch
+    _progress = Progress("queued")
 
     def wait(self) -> Outcome:
         blueprint, tracker, poll = (
@@ -177,6 +179,7 @@ class SlurmWaiter(Waiter):
         parts = blueprint.batch.parts if blueprint.batch else []
         subject = Subject(blueprint.paths.path, self.attempt.cluster, parts, blueprint.workdir)
         subject.job, subject.wake = self.attempt.public.slurm_id, self.wake
+        self._stalls = StallWatch(self.station.site, self.attempt, blueprint.job.timeouts.queue)
         waits = self.context.waits(blueprint.task)
         if waits:
             self.follow()
@@ -201,13 +204,11 @@ class SlurmWaiter(Waiter):
                     seen = sighting
                     if outcome := self._consider(subject, sighting):
                         return outcome
-                    if not waits and self._since is None:
+                    if not waits and self._since is None and not self._progress.doomed:
                         raise Parked
                     closing = self._since or any(r.state == "COMPLETING" for r in sighting.queue)
                     pause = min(2 * pause, poll, self._closing_pause() if closing else poll)
-                    tracker.want(subject, pause)
-                if waits and not self.attempt.start and queue_timeout(blueprint, self.attempt):
-                    tracker.want(subject, 0)
+                    tracker.want(subject, min(pause, self._progress.recheck))
                 if waits and (early := self.judge_early()):
                     return self.halt(early)
         finally:
@@ -233,7 +234,9 @@ class SlurmWaiter(Waiter):
         attempt.records = {part: row for part, row in known.items() if row.ended}
         if live:
             self._since = None
-            return self._still_queued(live)
+            return self._still_queued(live, sighting.taken)
+        self._stalls.reset()
+        self._progress = Progress("running")
         self._since = self._since or sighting.taken
         waited = sighting.taken - self._since
         if waited < _REQUEUE_SECONDS and any(row.state in records.MAY_RETURN for row in own):
@@ -299,28 +302,16 @@ class SlurmWaiter(Waiter):
         self.attempt.update(slurm_id=owner)
         return True
 
-    def _still_queued(self, live: list[Record]) -> Outcome | None:
-        for row in live:
-            if replies.held_after_launch_failure(row):
-                reason = f"a node failed to launch it ({row.reason})"
-                return self.halt(Outcome(Verdict.ERROR, reason, retry="elsewhere"))
-        waiting = [row for row in live if row.state == "PENDING"]
-        for row in {row.reason: row for row in waiting}.values():
-            if (never := replies.never_starts(row)) and not self._merely_drained(row):
-                self.attempt.misplaced = bool(self.attempt.avoid)
-                return self.halt(Outcome(Verdict.ERROR, never))
-        if len(waiting) < len(live):
-            self.show("running", "")
+    def _still_queued(self, live: list[Record], now: float) -> Outcome | None:
+        unfinished = bool(self.attempt.start and not self.attempt.end)
+        self._progress = progress = self._stalls.observe(live, unfinished, now)
+        if progress.outcome is None:
+            self.show(progress.phase, progress.reason)
             return None
-        why = replies.why_pending(waiting[0])
-        self.show("queued", why)
-        late = queue_timeout(self.blueprint, self.attempt)
-        return self.halt(replace(late, reason=f"{late.reason}: {why}")) if late else None
-
-    def _merely_drained(self, row: Record) -> bool:
-        if row.reason != "PartitionNodeLimit":
-            return False
-        query = records.on_cluster(
-            ["scontrol", "show", "partition", row.partition], self.attempt.cluster
-        )
-        return replies.fits(row, self.station.site.command(query).out)
+        self.attempt.misplaced = progress.doomed and bool(self.attempt.avoid)
+        if progress.outcome.state != "COMPLETING":
+            return self.halt(progress.outcome)
+        # It is cancelled in case Slurm means to requeue it, but it will not leave for that.
+        self.station.link.call("tasks.stop", key=self.attempt.key, in_slurm=True, timeout=0)
+        self.drain()
+        return progress.outcome

@@ -10,11 +10,16 @@ ENDED = frozenset({
     "BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY",
     "PREEMPTED", "TIMEOUT",
 })  # fmt: skip
+ENDED_ITSELF = frozenset({"COMPLETED", "FAILED"})
 MAY_RETURN = frozenset({"PREEMPTED", "NODE_FAIL"})
 """Slurm may requeue a job that shows one of these."""
+WAITING = frozenset({
+    "CONFIGURING", "PENDING", "REQUEUED", "REQUEUE_FED", "REQUEUE_HOLD", "RESV_DEL_HOLD", "REVOKED",
+    "SPECIAL_EXIT",
+})  # fmt: skip
 
 _QUEUE = ("JobArrayID", "State", "exit_code", "DerivedEC", "RestartCnt", "NodeList", "NumNodes")
-_QUEUE_TEXT = ("Partition", "Reason", "Command")
+_QUEUE_TEXT = ("PreemptTime", "Partition", "Reason", "Command")
 _ACCOUNTS = "JobID,State,ExitCode,DerivedExitCode,NodeList,WorkDir,JobName"
 _ID = re.compile(r"(\d+)(_\d+|\+\d+)?(?:\.(\S+))?")
 
@@ -73,10 +78,17 @@ class Record:
     step: str | None = None
     name: str = ""
     cancelled_by: str | None = None
+    preempted: bool = False
+    """Whether it has a PreemptTime, which only squeue knows."""
 
     @property
     def ended(self) -> bool:
         return self.state in ENDED
+
+    @property
+    def waiting(self) -> bool:
+        """Whether its script has yet to start, or to start again."""
+        return self.state in WAITING or (self.state, self.reason) == ("RUNNING", "Prolog")
 
 
 def on_cluster(argv: list[str], cluster: str) -> list[str]:
@@ -95,11 +107,12 @@ def queue_query(uid: int) -> list[str]:
 def parse_queue(text: str) -> list[Record]:
     records = []
     for line in text.splitlines():
-        fields = [field.strip() for field in line.split("|", 9)]
+        fields = [field.strip() for field in line.split("|", 10)]
         found = _ID.fullmatch(fields[0])
-        if not found or len(fields) < 10:
+        if not found or len(fields) < 11:
             continue
-        _, state, status, derived, restarts, nodes, count, partition, reason, path = fields
+        state, status, derived, restarts, nodes, count = fields[1:7]
+        preempt_time, partition, reason, path = fields[7:]
         try:
             numbers = Status.parse(status), Status.parse(derived)
             counts = int(restarts), int(re.split(r"\D", count)[0])
@@ -107,7 +120,10 @@ def parse_queue(text: str) -> list[Record]:
             continue
         records.append(
             Record(
-                found[1], found[2] or "", state, *numbers, nodes, reason, *counts, partition, path
+                *(found[1], found[2] or "", state, *numbers, nodes, reason, *counts),
+                partition=partition,
+                path=path,
+                preempted=preempt_time[:1].isdigit(),
             )
         )
     return records

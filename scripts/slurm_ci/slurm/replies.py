@@ -76,12 +76,23 @@ _WAITING = (
     (r"Resources", "waiting for free nodes"),
     (r"Priority", "behind jobs of higher priority"),
     (r"Dependency", "waiting for a job that it depends on"),
+    (r"Prolog", "waiting for its nodes' prolog"),
     (r"BeginTime", "waiting for its start time"),
     (r"JobHeld\w+|job requeued in .* state", "held, until `scontrol release`"),
     (r"Partition(Down|Inactive)", "its partition is down"),
     (r"(ReqNodeNotAvail|Nodes.required|NodeDown|PartitionNodeLimit).*", "nodes are unavailable"),
     (r"(QOS|Assoc).*|Max\w+Per(Account|User)", "waiting for the account's other jobs to end"),
 )
+_AS_PENDING = ("PENDING", "RESV_DEL_HOLD")
+_WAITING_BY_STATE = {
+    "CONFIGURING": "waiting for its nodes to boot",
+    "REQUEUED": "requeued",
+    "REQUEUE_FED": "requeued",
+    "REQUEUE_HOLD": "requeued and held, until `scontrol release`",
+    "SPECIAL_EXIT": "requeued and held, until `scontrol release`",
+    "RESV_DEL_HOLD": "held, because its reservation was deleted",
+    "REVOKED": "handed to another cluster of the federation",
+}
 _LAUNCH_FAILED = re.compile(
     r"launch.fail(ed|ure.limit)|JobHoldMaxRequeue|env.retrieval.failed", re.I
 )
@@ -92,13 +103,16 @@ def _lookup(table: tuple[tuple[str, str], ...], reason: str) -> str | None:
 
 
 def why_pending(record: Record) -> str:
+    if record.state in _WAITING_BY_STATE:
+        nodes = f" on {record.nodes}" if record.state == "CONFIGURING" and record.nodes else ""
+        return f"{_WAITING_BY_STATE[record.state]} ({record.state}{nodes})"
     words = _lookup(_WAITING, record.reason) or "pending"
     return words if record.reason in ("", "None") else f"{words} ({record.reason})"
 
 
 def never_starts(record: Record) -> str | None:
     """Why a pending job would wait for ever. With several partitions, the reason is of just one."""
-    words = _lookup(_NEVER, record.reason) if record.state == "PENDING" else None
+    words = _lookup(_NEVER, record.reason) if record.state in _AS_PENDING else None
     of_partition = re.search(r"^Partition|this partition|NotAllowed", record.reason)
     if not words or ("," in record.partition and of_partition):
         return None

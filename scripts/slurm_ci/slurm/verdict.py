@@ -9,7 +9,7 @@ from typing import Literal
 
 from slurm_ci.result import Frozen, Verdict
 from slurm_ci.slurm.logsigns import Signs
-from slurm_ci.slurm.records import MAY_RETURN, Record, Status
+from slurm_ci.slurm.records import ENDED_ITSELF, MAY_RETURN, Record, Status
 
 
 class Mark(Frozen):
@@ -32,6 +32,8 @@ class Mark(Frozen):
     derived: str | None = None
     stepmgr: bool = False
     """Its node managed its steps, so the controller's derived exit code is 0 whatever they did."""
+    preempted: bool = False
+    """Slurm had preempted the job when its script ended. The accounts may not say so."""
     log: int = 0
     outputs: tuple[int, int] = (0, 0)
     kill: dict[str, object] | None = None
@@ -115,6 +117,8 @@ def of_process(end: Mark) -> Outcome:
 
 def _part(facts: Facts, part: str) -> Outcome:
     record, end = facts.records.get(part), facts.mark(part, "end")
+    if end and end.preempted and not end.cause and (not record or record.state in ENDED_ITSELF):
+        return replace(_BY_STATE["PREEMPTED"], state="PREEMPTED")
     # After a requeue, the accounts may go on showing the run that was interrupted.
     stale = record and record.restarts < (end.restart if end else 0) and record.state in MAY_RETURN
     if record is None or not record.ended or stale:

@@ -53,6 +53,12 @@ def test_accounts_that_stay_preempted_yield_to_the_later_run():
     assert judge(facts).verdict == Verdict.PASSED
 
 
+@pytest.mark.parametrize("found", [{}, {"": Record("1", "", "COMPLETED")}])
+def test_the_mark_tells_of_a_preemption_that_the_accounts_do_not(found):
+    outcome = judge(Facts(records=found, marks=marks(derived="0:0", preempted=True)))
+    assert (outcome.verdict, outcome.state, outcome.retry) == ("error", "PREEMPTED", "anywhere")
+
+
 def test_an_earlier_runs_pass_says_nothing_of_a_requeued_job():
     left = [*marks(derived="0:0"), marks(restart=1)[0]]
     assert judge(Facts(marks=left)).verdict == Verdict.ERROR
@@ -103,7 +109,7 @@ def test_sbatchs_replies(code, out, err, expected):
 
 
 def test_queue_rows_and_noise():
-    text = "CLUSTER: big\n11_2|FAILED|35072|1792|1|n[1-2]|2|main|None|/a|b/batch.sh x|\n9|odd\n"
+    text = "CLUSTER: c\n11_2|FAILED|35072|1792|1|n[1-2]|2|N/A|main|None|/a|b/batch.sh x|\n9|odd\n"
     (row,) = records.parse_queue(text)
     assert (row.job, row.part, row.status, row.derived) == ("11", "_2", Status(137), Status(7))
     assert row.path.startswith("/a|b/batch.sh")
@@ -122,7 +128,7 @@ def signs_in(*lines):
 
 
 def test_a_row_with_no_exit_code_is_kept():
-    (queued,) = records.parse_queue("7|RUNNING|||0|n1|1|main|None|/a/batch.sh|\n")
+    (queued,) = records.parse_queue("7|RUNNING|||0|n1|1|N/A|main|None|/a/batch.sh|\n")
     (accounted,) = records.parse_accounts("7|NODE_FAIL|||n1|/w|j\n")
     assert (queued.state, accounted.state) == ("RUNNING", "NODE_FAIL")
 
