@@ -3,10 +3,20 @@
 import fnmatch
 import os
 import stat
-from typing import Any, Dict, Iterator, List, Optional
+from typing import Any, Dict, Iterator, List, Optional, Set
 
 from slurm_ci.agent import files, layout
 from slurm_ci.agent.session import Reply, Session, operation
+
+
+def _stat(path: str) -> Optional[os.stat_result]:
+    """None for a dangling symlink, or a file that a running job has just removed."""
+    try:
+        return os.stat(path)
+    except OSError as error:
+        if error.errno in files.TRANSIENT:
+            raise
+        return None
 
 
 def matches(folder: str, parts: List[str]) -> Iterator[str]:
@@ -15,12 +25,20 @@ def matches(folder: str, parts: List[str]) -> Iterator[str]:
         yield folder
     elif not any(char in parts[0] for char in "*?["):
         path = os.path.join(folder, parts[0]) if parts[0] not in ("", ".") else folder
-        if os.path.exists(path):
+        if _stat(path):
             yield from matches(path, parts[1:])
-    elif os.path.isdir(folder):
+    else:
+        try:
+            entries = list(os.scandir(folder))
+        except OSError as error:
+            if error.errno in files.TRANSIENT:
+                raise
+            return
         if parts[0] == "**":
             yield from matches(folder, parts[1:])
-        for entry in list(os.scandir(folder)):
+        for entry in entries:
+            if entry.name == ".git":
+                continue
             if parts[0] == "**":
                 if parts[1:] and entry.is_dir(follow_symlinks=False):
                     yield from matches(entry.path, parts)
@@ -28,36 +46,99 @@ def matches(folder: str, parts: List[str]) -> Iterator[str]:
                 yield from matches(entry.path, parts[1:])
 
 
-def _files(path: str) -> Iterator[str]:
-    if not os.path.isdir(path):
-        yield path
-    for folder, _, names in os.walk(path):
-        yield from (os.path.join(folder, name) for name in names)
+class _Walk:
+    def __init__(self, base: str, confined: List[str]) -> None:
+        self.found: Dict[str, List[Any]] = {}
+        self._base = base
+        self._allowed = [os.path.realpath(folder) for folder in confined]
+        self._walked: Set[str] = set()
+        self._links: List[str] = []
+
+    def add(self, tops: List[str]) -> None:
+        for top in tops:
+            self._visit(top)
+        # Links come last, and only if they lead somewhere new: `latest -> step-9` is no copy.
+        for link in self._links if self._allowed else []:
+            if os.path.realpath(link) not in self._walked:
+                self._visit(link)
+
+    def _visit(self, top: str) -> None:
+        pending = [(top, os.path.realpath(top))]
+        while pending:
+            path, real = pending.pop()
+            info = _stat(path)
+            if self._allowed and not any(layout.within(each, real) for each in self._allowed):
+                self._note(path, f"a link to {real}, outside the job's folders")
+            elif info is None:
+                if os.path.islink(path):
+                    self._note(path, "a link to nothing")
+            elif stat.S_ISREG(info.st_mode):
+                self._note(path, info.st_size, info.st_mode & 0o777, info.st_ino)
+            elif stat.S_ISDIR(info.st_mode) and (path == top or real not in self._walked):
+                self._walked.add(real)
+                for entry in self._entries(path):
+                    if not entry.is_symlink():
+                        pending.append((entry.path, os.path.join(real, entry.name)))
+                    elif entry.is_dir():
+                        self._links.append(entry.path)
+                    else:
+                        pending.append((entry.path, os.path.realpath(entry.path)))
+
+    def _entries(self, folder: str) -> List[Any]:
+        try:
+            return [entry for entry in os.scandir(folder) if not self._is_checkout(entry)]
+        except OSError as error:
+            if error.errno in files.TRANSIENT:
+                raise
+            if not isinstance(error, FileNotFoundError):
+                self._note(folder, str(error.strerror))
+            return []
+
+    def _is_checkout(self, entry: Any) -> bool:
+        """The tree's .git is ours, and no artifact. One among the outputs is the job's."""
+        return bool(entry.name == ".git" and not self._base.endswith("/output"))
+
+    def _note(self, path: str, *facts: Any) -> None:
+        name = os.path.relpath(path, self._base)
+        self.found[name] = [name, *facts]
 
 
 @operation
 def listing(
     session: Session, base: str, patterns: List[str], confined: List[str]
 ) -> Optional[List[List[Any]]]:
-    """The regular files that match, as [relative path, size, mode, inode].
+    """The regular files that match, as [relative path, size, mode, inode], and what is left out,
+    as [relative path, why].
 
-    With `confined`, a symlink counts only if it leads into one of those folders.
+    With `confined`, a symlink counts only if it leads into one of those folders. Without, a
+    symlink to a folder is followed only where a pattern names it.
     None if nothing matches, not even a folder.
     """
-    found: Dict[str, List[Any]] = {}
-    allowed = [os.path.realpath(folder) for folder in confined]
     tops = [top for pattern in patterns for top in matches(base, pattern.split("/"))]
-    for path in (path for top in tops for path in _files(top)):
-        try:
-            info = os.stat(path)
-        except OSError:  # A dangling symlink, or a file that a running job has just removed.
+    walk = _Walk(base, confined)
+    walk.add(tops)
+    return [walk.found[name] for name in sorted(walk.found)] if tops else None
+
+
+@operation
+def keep(session: Session, folder: str, paths: Dict[str, str]) -> None:
+    """Give files a place in `folder`, under these names, so that they outlast their attempt."""
+    run = os.path.realpath(session.driven().path)
+    for name, path in paths.items():
+        source, target = os.path.realpath(path), os.path.join(folder, name)
+        if files.exists(target):
             continue
-        real = os.path.realpath(path) if allowed else path
-        inside = not allowed or any(layout.within(folder, real) for folder in allowed)
-        if stat.S_ISREG(info.st_mode) and inside:
-            name = os.path.relpath(path, base)
-            found[name] = [name, info.st_size, info.st_mode & 0o777, info.st_ino]
-    return sorted(found.values()) if tops else None
+        os.makedirs(os.path.dirname(target), exist_ok=True)
+        try:
+            os.link(source, target)
+        except OSError as error:
+            if error.errno in files.TRANSIENT:
+                raise
+            # Some file systems link only within a folder, and none across a mount.
+            if layout.within(run, source):
+                os.rename(source, target)
+            else:
+                os.symlink(source, target)
 
 
 @operation
@@ -72,6 +153,8 @@ def read(session: Session, ranges: List[List[Any]]) -> Reply:
                 parts.append(file.read(size))
             sizes.append(len(parts[-1]))
         except OSError as error:
+            if error.errno in files.TRANSIENT:
+                raise
             sizes.append(error.strerror)
     return Reply(sizes, b"".join(parts))
 

@@ -56,14 +56,14 @@ class Invocation:
         steps.driver.context.keeps_scratch = self._keeps_scratch
         return steps
 
-    def run(self, sandbox: bool, detach: bool, supersede: bool, update_golden: bool) -> None:
+    def run(self, sandbox: bool, detach: bool, supersede: bool, recordings: int) -> None:
         try:
             held = self._new_run(sandbox)
         except SlurmCIError:
             if event.on_github(self.env) and (failed := handle.read(self.wishes.out)):
                 self.stages(failed).report()  # Or an earlier green status would stand.
             raise
-        held.state.update_golden = update_golden
+        _record_goldens(held, recordings)
         if sandbox and any(task.job.where != "runner" for task in held.plan.selected):
             from slurm_ci.pipeline import sandboxed
 
@@ -107,16 +107,17 @@ class Invocation:
                 "There is no `cluster` yet, so these jobs can only run with --sandbox."
             )
         if ending := held.state.ending:
-            self.console.error(f"nothing may run: {ending.reason}")
+            say = self.console.note if ending.verdict is Verdict.SKIPPED else self.console.error
+            say(f"nothing may run: {ending.reason}")
             raise typer.Exit(ending.verdict.exit_code)
 
     def stage(
-        self, name: str, detach: bool = False, supersede: bool = False, update_golden: bool = False
+        self, name: str, detach: bool = False, supersede: bool = False, recordings: int = 0
     ) -> None:
         held = self._current_run(name)
         if held is None:
             return
-        held.state.update_golden |= update_golden
+        _record_goldens(held, recordings)
         with self.stages(held).handing_on() as steps:
             if name == "cleanup":
                 steps.clean_up()
@@ -227,3 +228,8 @@ class Invocation:
             with contextlib.suppress(SlurmCIError):
                 source = event.read(self.env, self.repository).source
         return Plan(name=self.wishes.name, source=source)
+
+
+def _record_goldens(held: Handle, recordings: int) -> None:
+    if recordings:
+        held.state.update_golden, held.state.repeats = True, recordings

@@ -19,6 +19,16 @@ Supersede = Annotated[
     bool, Option("--supersede", help="Cancel older runs of this pull request or branch.")
 ]
 Rebuild = Annotated[bool, Option("--rebuild", help="Build the images even if they are unchanged.")]
+Repeats = Annotated[
+    int | None,
+    Option(
+        "--repeats",
+        min=1,
+        max=20,
+        metavar="N",
+        help="How often --update-golden runs each job, to measure its noise. Default: 3.",
+    ),
+]
 UpdateGolden = Annotated[
     bool, Option("--update-golden", help="Write this run's values to the golden files.")
 ]

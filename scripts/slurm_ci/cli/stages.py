@@ -7,9 +7,12 @@ from typing import TYPE_CHECKING
 import typer
 
 from slurm_ci.cli import options as o
+from slurm_ci.errors import ConfigError
 
 if TYPE_CHECKING:
     from slurm_ci.cli.invocation import Invocation
+
+_REPEATS = 3
 
 
 def _invocation(
@@ -19,6 +22,15 @@ def _invocation(
     from slurm_ci.pipeline.planning import Wishes
 
     return Invocation(Wishes(config, out, name or "slurm-ci", job, level, rebuild))
+
+
+def _recordings(update_golden: bool, repeats: int | None) -> int:
+    """How often each job runs to record golden values; 0 if none are recorded."""
+    if repeats and not update_golden:
+        raise ConfigError(
+            "--repeats says how often --update-golden runs each job; give both, or neither"
+        )
+    return (repeats or _REPEATS) if update_golden else 0
 
 
 def register(app: typer.Typer) -> None:
@@ -34,10 +46,11 @@ def register(app: typer.Typer) -> None:
         supersede: o.Supersede = False,
         rebuild: o.Rebuild = False,
         update_golden: o.UpdateGolden = False,
+        repeats: o.Repeats = None,
     ) -> None:
         """Run the pipeline: every stage, from plan to cleanup."""
         with _invocation(config, out, name, job, level, rebuild=rebuild) as invocation:
-            invocation.run(sandbox, detach, supersede, update_golden)
+            invocation.run(sandbox, detach, supersede, _recordings(update_golden, repeats))
 
     @app.command()
     def plan(
@@ -61,10 +74,12 @@ def register(app: typer.Typer) -> None:
         level: o.Level = "",
         supersede: o.Supersede = False,
         update_golden: o.UpdateGolden = False,
+        repeats: o.Repeats = None,
     ) -> None:
         """Log in, and open the run that the later stages continue."""
         with _invocation(config, out, name, job, level) as invocation:
-            invocation.stage("connect", supersede=supersede, update_golden=update_golden)
+            recordings = _recordings(update_golden, repeats)
+            invocation.stage("connect", supersede=supersede, recordings=recordings)
 
     for stage, make, words in (
         ("transfer", _plain, "Send the cluster what it lacks of the working tree."),

@@ -1,68 +1,154 @@
 """Bring an attempt's outputs back to the results folder."""
 
+import itertools
 import posixpath
 import time
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from slurm_ci.config.job import Job
 from slurm_ci.pipeline.blueprint import Blueprint
 from slurm_ci.pipeline.context import Context
+from slurm_ci.pipeline.state import AttemptState
 from slurm_ci.pipeline.station import Station
 from slurm_ci.remote import downloads
-from slurm_ci.remote.downloads import Remote
+from slurm_ci.remote.downloads import Listing, Remote
+from slurm_ci.remote.screening import Screen, Withheld
+
+_NAMED = 5
+_LARGEST_JUNIT = 32 << 20
 
 
-def outputs(
-    context: Context,
-    station: Station,
-    blueprint: Blueprint,
-    expected: tuple[int, int],
-    patience: float,
-) -> tuple[list[Remote], bool]:
-    """The output folder's files, and whether all that the job left have become visible."""
-    deadline, pause = time.monotonic() + patience, 0.1
-    while True:
-        found = _listing(station, blueprint, blueprint.paths.output, ["."])
-        whole = len(found) >= expected[0] and sum(r.size for r in found) >= expected[1]
-        if whole or time.monotonic() > deadline or context.stopping.wait(pause):
-            return found, whole
-        pause = min(2 * pause, 2)
+class Collector:
+    """`label` names the attempt's folders in the results: the job's name, and its leg's."""
 
+    def __init__(self, context: Context, station: Station, blueprint: Blueprint, label: str):
+        self._context = context
+        self._station = station
+        self._blueprint = blueprint
+        self._label = label
 
-def matching(station: Station, blueprint: Blueprint, patterns: tuple[str, ...]) -> list[Remote]:
-    found = _listing(station, blueprint, blueprint.workdir, list(patterns)) if patterns else []
-    return [r for r in found if posixpath.normpath(r.path) != blueprint.spec["env_file"]]
+    def collect(self, attempt: AttemptState, patience: float) -> bool:
+        """Returns whether all that the job left was there to fetch."""
+        context, blueprint, label = self._context, self._blueprint, self._label
+        job, end = blueprint.job, attempt.end
+        found, whole = self._outputs(end.outputs if end else (0, 0), patience)
+        named = self._matching(job.artifacts)
+        if job.artifacts and not (named.files or named.left_out) and end and end.code == 0:
+            context.note(f"{label}: no file matches `artifacts` ({', '.join(job.artifacts)})")
+        left_out = found.left_out | named.left_out
+        self._note("not fetched", [f"{name} ({why})" for name, why in left_out.items()])
+        remotes = self._named_apart(found.files + named.files)
+        if remotes and not attempt.leg:
+            context.update(blueprint.task, artifacts=f"artifacts/{label}")
+        if context.postpones_files(blueprint.task):  # A job's check run lists its failed tests.
+            tests = [r for r in remotes if r.name.lower().endswith(".xml")]
+            remotes = downloads.within_limit(tests, _LARGEST_JUNIT)[0]
+        else:
+            remotes = self._offload(remotes)
+        self._save(remotes, context.out / "artifacts" / label)
+        if job.coverage and not attempt.leg:
+            self._save(self._named_apart(self._coverage()), context.coverage_folder(label))
+        return whole
 
+    def _outputs(self, expected: tuple[int, int], patience: float) -> tuple[Listing, bool]:
+        """The output folder's files, and whether all that the job left have become visible."""
+        deadline, pause = time.monotonic() + patience, 0.1
+        while True:
+            found = self._listing(self._blueprint.paths.output, ["."])
+            size = sum(remote.size for remote in found.files)
+            whole = len(found.files) >= expected[0] and size >= expected[1]
+            if whole or time.monotonic() > deadline or self._context.stopping.wait(pause):
+                return found, whole
+            pause = min(2 * pause, 2)
 
-def coverage(station: Station, blueprint: Blueprint) -> list[Remote]:
-    patterns = blueprint.job.coverage
-    # Under a launcher, each rank's file has a suffix.
-    patterns += tuple(f"{p}.rank*" for p in patterns if blueprint.job.launcher)
-    in_output = _listing(station, blueprint, blueprint.paths.output, list(patterns))
-    renamed = [replace(remote, name=f"output/{remote.name}") for remote in in_output]
-    return matching(station, blueprint, patterns) + renamed
+    def _matching(self, patterns: Sequence[str]) -> Listing:
+        blueprint = self._blueprint
+        found = self._listing(blueprint.workdir, patterns) if patterns else Listing()
+        env_file = blueprint.spec["env_file"]
+        found.files = [r for r in found.files if posixpath.normpath(r.path) != env_file]
+        return found
 
+    def _coverage(self) -> list[Remote]:
+        job = self._blueprint.job
+        # Under a launcher, each rank's file has a suffix.
+        patterns = job.coverage + tuple(f"{p}.rank*" for p in job.coverage if job.launcher)
+        in_output = self._listing(self._blueprint.paths.output, patterns).files
+        renamed = [replace(remote, name=f"output/{remote.name}") for remote in in_output]
+        return self._matching(patterns).files + renamed
 
-def _listing(
-    station: Station, blueprint: Blueprint, base: str, patterns: list[str]
-) -> list[Remote]:
-    confined = [blueprint.paths.output, blueprint.paths.tree, blueprint.workdir]
-    return downloads.listing(station.link, base, patterns, confined) or []
+    def _listing(self, base: str, patterns: Sequence[str]) -> Listing:
+        blueprint = self._blueprint
+        own = [blueprint.paths.output, blueprint.paths.tree, blueprint.workdir, blueprint.scratch]
+        return downloads.survey(self._station.link, base, patterns, own) or Listing()
 
+    def _named_apart(self, remotes: Sequence[Remote]) -> list[Remote]:
+        """Each file once, under a name of its own that holds no secret."""
+        first = {remote.name: remote for remote in reversed(remotes)}
+        clashes = [r.name for r in remotes if first[r.name].path != r.path]
+        self._note("not fetched", [f"{name} (an output has its name)" for name in clashes])
+        taken, renamed = set(first), []
+        for name, remote in sorted(first.items()):
+            masked = self._context.masker.text(name)
+            if masked != name:
+                stem, suffix = posixpath.splitext(masked)
+                numbered = (f"{stem}~{number}{suffix}" for number in itertools.count(2))
+                masked = next(n for n in itertools.chain([masked], numbered) if n not in taken)
+                taken.add(masked)
+            renamed.append(replace(remote, name=masked))
+        return renamed
 
-def offload(
-    context: Context, station: Station, blueprint: Blueprint, remotes: list[Remote], folder: str
-) -> list[Remote]:
-    """Send large files to the object store, if there is one. Returns the rest."""
-    if context.store is None or context.stopping.is_set() or not remotes:
-        return remotes
-    masker = context.masker if _had_secrets(blueprint.job) else None
-    room = station.site.cluster.max_download
-    offloaded = context.store.offload(station.link, remotes, folder, masker, room)
-    for note in offloaded.notes:
-        context.note(note)
-    return offloaded.left
+    def _offload(self, remotes: list[Remote]) -> list[Remote]:
+        """Send large files to the object store, if there is one. Returns the rest."""
+        context, station = self._context, self._station
+        if context.store is None or context.stopping.is_set() or not remotes:
+            return remotes
+        masker = context.masker if _had_secrets(self._blueprint.job) else None
+        folder, room = f"artifacts/{self._label}", station.site.cluster.max_download
+        offloaded = context.store.offload(station.link, remotes, folder, masker, room)
+        for note in offloaded.notes:
+            context.note(note)
+        return offloaded.left
+
+    def _save(self, remotes: Sequence[Remote], folder: Path) -> None:
+        limit = self._station.site.cluster.max_download
+        masker, strict = self._context.masker, _had_secrets(self._blueprint.job)
+        fitting, too_large = downloads.within_limit(remotes, limit)
+        staying = dict.fromkeys(too_large, f"past cluster.max-download, {limit:,} bytes a job")
+        self._keep(staying)  # First, since a cancelled run may not live to the download's end.
+        problems = downloads.fetch_screened(
+            self._station.link, fitting, folder, lambda: Screen(masker, strict)
+        )
+        withheld = {r: why for r, why in problems.items() if isinstance(why, Withheld)}
+        self._keep({r: str(why) for r, why in withheld.items() if not why.holds_secret})
+        self._note(
+            "withheld", [f"{r.name} ({why})" for r, why in withheld.items() if why.holds_secret]
+        )
+        failed = [f"{r.name} ({why})" for r, why in problems.items() if r not in withheld]
+        self._note("not fetched", failed)
+
+    def _keep(self, reasons: dict[Remote, str]) -> None:
+        """Spare these files the run's cleanup, and say where they are."""
+        if not reasons:
+            return
+        context, paths = self._context, self._blueprint.paths
+        items = [f"{remote.name} ({why})" for remote, why in reasons.items()]
+        if not context.keeps_scratch:
+            self._note("not fetched", items, "; `slurm-ci sandbox up` starts a sandbox that stays")
+            return
+        folder = f"{paths.run.scratch}/{paths.key}.kept"
+        state = context.state.tasks[self._blueprint.task.name]
+        state.scratch = tuple(dict.fromkeys((folder, *state.scratch)))
+        by_name = {remote.name: remote.path for remote in reasons}
+        self._station.link.call("outputs.keep", folder=folder, paths=by_name)
+        site = "runner" if self._station.site.is_runner else "cluster"
+        self._note("not fetched", items, f"; kept on the {site} in {folder}")
+
+    def _note(self, what: str, items: Sequence[str], then: str = "") -> None:
+        if items:
+            more = f" and {len(items) - _NAMED} more" if len(items) > _NAMED else ""
+            self._context.note(f"{self._label}: {what}: {', '.join(items[:_NAMED])}{more}{then}")
 
 
 def _had_secrets(job: Job) -> bool:
@@ -70,17 +156,29 @@ def _had_secrets(job: Job) -> bool:
     return bool(job.secrets) or not all(name.lower().endswith("_proxy") for name in job.pass_env)
 
 
-def save(
-    context: Context, station: Station, name: str, remotes: list[Remote], folder: Path
-) -> None:
-    limit = station.site.cluster.max_download
-    unique = {remote.name: remote for remote in reversed(remotes)}
-    problems = [
-        f"{r.name} (an output has its name)" for r in remotes if unique[r.name].path != r.path
-    ]
-    fitting, rest = downloads.within_limit(list(unique.values()), limit)
-    problems += [f"{r.name} (past cluster.max-download, {limit:,} bytes a job)" for r in rest]
-    problems += downloads.fetch(station.link, [(r, 0) for r in fitting], folder, context.masker)
-    if problems:
-        more = f" and {len(problems) - 5} more" if len(problems) > 5 else ""
-        context.note(f"{name}: not fetched: {', '.join(problems[:5])}{more}")
+def outputs(
+    context: Context, station: Station, drawn: Blueprint, expected: tuple[int, int], patience: float
+) -> tuple[list[Remote], bool]:
+    found, whole = Collector(context, station, drawn, "")._outputs(expected, patience)
+    return found.files, whole
+
+
+def matching(station: Station, drawn: Blueprint, patterns: Sequence[str]) -> list[Remote]:
+    return Collector(None, station, drawn, "")._matching(patterns).files  # type: ignore[arg-type]
+
+
+def coverage(station: Station, drawn: Blueprint) -> list[Remote]:
+    return Collector(None, station, drawn, "")._coverage()  # type: ignore[arg-type]
+
+
+def offload(
+    context: Context, station: Station, drawn: Blueprint, remotes: list[Remote], folder: str
+) -> list[Remote]:
+    return Collector(context, station, drawn, folder.partition("/")[2])._offload(remotes)
+
+
+def save(context: Context, station: Station, name: str, remotes: list[Remote], to: Path) -> None:
+    fitting, rest = downloads.within_limit(remotes, station.site.cluster.max_download)
+    for remote in rest:
+        context.note(f"{name}: not fetched: {remote.name} (past cluster.max-download)")
+    downloads.fetch_screened(station.link, fitting, to, lambda: Screen(context.masker, False))

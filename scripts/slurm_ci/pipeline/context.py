@@ -2,7 +2,7 @@
 
 import queue
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
@@ -11,7 +11,8 @@ from slurm_ci.pipeline.state import RunState
 from slurm_ci.pipeline.station import Station
 from slurm_ci.plan.model import Plan, Task
 from slurm_ci.remote.masking import Masker
-from slurm_ci.result import JobResult
+from slurm_ci.report import text as report_text
+from slurm_ci.result import JobResult, Verdict
 
 if TYPE_CHECKING:
     from slurm_ci.storage.store import Store
@@ -55,6 +56,8 @@ class Context:
     uv: dict[str, str] = field(default_factory=dict)
     """What a runner job with `uv` adds to its environment."""
     waits: Callable[[Task], bool] = lambda _: True
+    postpones: bool = False
+    """Set while a collector advances a run: artifacts are fetched by the one that finishes it."""
     events: queue.SimpleQueue[BaseException | str | None] = field(default_factory=queue.SimpleQueue)
     """For the main loop: an error, the name of a task whose thread ended, or None for a change."""
     stopping: threading.Event = field(default_factory=threading.Event)
@@ -68,6 +71,24 @@ class Context:
 
     def station(self, task: Task) -> Station | None:
         return self.runner if task.job.where == "runner" else self.cluster
+
+    def learn_secrets(self, values: Iterable[str]) -> None:
+        self.masker = Masker(values)
+        report_text.hide(self.masker.secrets)
+
+    def postpones_files(self, task: Task) -> bool:
+        return self.postpones and task.job.where != "runner" and not self.stopping.is_set()
+
+    def wants_files(self, task: Task) -> bool:
+        """Whether a finished task's files are to be fetched. A failure's log shows its cause."""
+        state = self.state.tasks[task.name]
+        if not state.attempts or task.name in self.fetched or not self.station(task):
+            return False
+        return not (self.postpones_files(task) and state.result.verdict == Verdict.PASSED)
+
+    def note_fetched(self, task: Task) -> None:
+        if not self.postpones_files(task):
+            self.fetched.add(task.name)
 
     def coverage_folder(self, job: str) -> Path:
         return self.out / "coverage" / "jobs" / job

@@ -1,24 +1,38 @@
 """Bring logs and marks back as they appear: no byte lost or repeated, in bounded memory."""
 
+import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from slurm_ci.agent.layout import key_of
-from slurm_ci.errors import SlurmCIError
+from slurm_ci.pipeline import joblog
 from slurm_ci.remote.link import Link
 from slurm_ci.remote.masking import Masker, Stream
 from slurm_ci.slurm.logsigns import Signs
 from slurm_ci.slurm.verdict import Mark
 
 _POLL_SECONDS = 0.3
-_LONGEST_HELD = 65536
+
+
+@dataclass
+class _Source:
+    """One of an attempt's log files."""
+
+    label: bytes
+    masking: Stream
+    true_rest: bytes = b""
+    masked_rest: bytes = b""
 
 
 class Follower:
-    """One attempt's logs, masked and appended to the job's saved log."""
+    """One attempt's logs: true for `signs` and the readers, masked for the saved log and `show`.
+
+    `label` gives the prefix for the lines of a log file, from its name.
+    """
 
     def __init__(
         self,
@@ -26,7 +40,11 @@ class Follower:
         masker: Masker,
         show: Callable[[bytes], None] | None,
         on_mark: Callable[[Mark], None],
-        whole_lines: bool,
+        whole_lines: bool = False,
+        *,
+        limit: int = sys.maxsize,
+        readers: Sequence[joblog.Reader] = (),
+        label: Callable[[str], str] = lambda _: "",
     ) -> None:
         self.offsets: dict[str, int] = {}
         self.signs = Signs()
@@ -35,36 +53,55 @@ class Follower:
         self._masker = masker
         self._show = show
         self._whole_lines = whole_lines
-        self._streams: dict[str, Stream] = {}
-        self._partial: dict[str, bytes] = {}
+        self._limit = limit
+        self._readers = (self.signs, *readers)
+        self._label = label
+        self._sources: dict[str, _Source] = {}
+        self._unfinished: _Source | None = None
+        """The source whose line the saved log ends in."""
 
     def feed(self, name: str, data: bytes) -> None:
         self.offsets[name] = self.offsets.get(name, 0) + len(data)
-        if name not in self._streams:
-            self._streams[name] = self._masker.stream()
-        data = self._partial.pop(name, b"") + self._streams[name].feed(data)
-        # An array's tasks write side by side, and must not cut into each other's lines.
-        cut = data.rfind(b"\n") + 1
-        if self._whole_lines and len(data) - cut < _LONGEST_HELD:
-            data, self._partial[name] = data[:cut], data[cut:]
-        self._write(data)
+        if name not in self._sources:
+            self._sources[name] = _Source(self._label(name).encode(), self._masker.stream())
+        source = self._sources[name]
+        lines, source.true_rest = _whole_lines(source.true_rest + data, (b"\n", b"\r"))
+        self._read(lines)
+        masked, source.masked_rest = source.masked_rest + source.masking.feed(data), b""
+        # Files that are written side by side must not cut into each other's lines.
+        if self._whole_lines or source.label:
+            masked, source.masked_rest = _whole_lines(masked, (b"\n",))
+        self._write(source, masked)
 
     def end(self) -> None:
-        for name, stream in self._streams.items():
-            rest = self._partial.pop(name, b"") + stream.end(cut_short=True)
-            self._write(rest + b"\n" if rest and self._whole_lines else rest)
+        for source in self._sources.values():
+            self._read(source.true_rest and source.true_rest + b"\n")
+            self._write(source, source.masked_rest + source.masking.end(cut_short=True))
+            if self._unfinished is source and (self._whole_lines or source.label):
+                self._write(source, b"\n")
+            source.true_rest = source.masked_rest = b""
 
-    def _write(self, data: bytes) -> None:
+    def _read(self, lines: bytes) -> None:
+        if lines:
+            for reader in self._readers:
+                reader.feed(lines)
+
+    def _write(self, source: _Source, data: bytes) -> None:
         if not data:
             return
-        self.signs.feed(data)
-        try:
-            with self._path.open("ab") as file:
-                file.write(data)
-        except OSError as error:
-            raise SlurmCIError(f"cannot save {self._path}: {error.strerror}; free space") from None
+        data = data[:-1].replace(b"\n", b"\n" + source.label) + data[-1:]
+        if self._unfinished is not source:
+            data = (b"\n" if self._unfinished else b"") + source.label + data
+        self._unfinished = None if data.endswith(b"\n") else source
+        joblog.save(self._path, data, self._limit)
         if self._show:
             self._show(data)
+
+
+def _whole_lines(data: bytes, ends: Sequence[bytes]) -> tuple[bytes, bytes]:
+    """The lines that have ended, and the rest, which stays short."""
+    cut = max(map(data.rfind, ends)) + 1
+    return (data[:cut], data[cut:]) if len(data) - cut < joblog.LONGEST_LINE else (data, b"")
 
 
 class Pump:

@@ -8,6 +8,7 @@ from typing import TypedDict
 
 from slurm_ci.errors import ConfigError
 from slurm_ci.plan.model import Plan
+from slurm_ci.remote.secret_forms import SHORTEST
 
 _SOURCE = "SLURM_CI_SECRETS"
 _CREDENTIAL = re.compile(
@@ -60,6 +61,12 @@ def gather(plan: Plan, env: Mapping[str, str]) -> dict[str, Private]:
         missing |= {name: task.name for name, value in values.items() if not value}
         if bad := next((name for name, value in values.items() if "\0" in value), None):
             raise ConfigError(f"the secret {bad} holds a NUL character; encode it with base64")
+        if short := [name for name, value in values.items() if _too_short(value)]:
+            raise ConfigError(
+                f"jobs.{task.key}.secrets: {short[0]} has fewer than {SHORTEST} characters, too "
+                "few to mask without spoiling logs and files; if it is no secret, set it under "
+                "`env`, or name it under `pass-env`"
+            )
         passed = {name: env[name] for name in task.job.pass_env if name in env}
         private[task.name] = {"env": passed, "secrets": values}
     if missing:
@@ -69,6 +76,18 @@ def gather(plan: Plan, env: Mapping[str, str]) -> dict[str, Private]:
             f"({_SOURCE}), or set the variable"
         )
     return private
+
+
+def _too_short(value: str) -> bool:
+    return bool(value) and len(value.strip()) < SHORTEST
+
+
+def at_hand(plan: Plan, env: Mapping[str, str]) -> set[str]:
+    """What to mask in a stage that never connects, if it was given the secrets."""
+    try:
+        return to_mask(gather(plan, env))
+    except ConfigError:  # The stage that opens the run reports this.
+        return set()
 
 
 def to_mask(private: Mapping[str, Private]) -> set[str]:

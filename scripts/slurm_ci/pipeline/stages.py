@@ -76,7 +76,9 @@ class Stages:
     def _publish(self) -> Publisher:
         if self._publisher is None:
             state, warn = self.driver.state.github, self._console.warning
-            self._publisher = Publisher(self._env, state, out=self._out, warn=warn)
+            self._publisher = Publisher(
+                self._env, state, out=self._out, warn=warn, plan=self.handle.plan
+            )
         return self._publisher
 
     @contextlib.contextmanager

@@ -1,13 +1,14 @@
 """Copy files from a site: only into the folder given, and only up to a limit."""
 
+import contextlib
 import os
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
 from slurm_ci.errors import ClusterError, SlurmCIError
 from slurm_ci.remote.link import Link
-from slurm_ci.remote.masking import Masker, Stream
+from slurm_ci.remote.screening import Screen, Withheld
 
 _BATCH_BYTES = 4 << 20
 _BATCH_FILES = 500
@@ -23,17 +24,36 @@ class Remote:
     inode: int
 
 
+@dataclass
+class Listing:
+    files: list[Remote] = field(default_factory=list)
+    left_out: dict[str, str] = field(default_factory=dict)
+    """The names of links and folders that were not followed, and why."""
+
+
+def survey(
+    link: Link, base: str, patterns: Sequence[str], confined: Sequence[str] = ()
+) -> Listing | None:
+    entries = link.call("outputs.listing", base=base, patterns=patterns, confined=confined)
+    if entries is None:
+        return None
+    found = Listing()
+    for name, *facts in entries:
+        path = PurePosixPath(name)
+        if isinstance(facts[0], str):
+            found.left_out[name] = facts[0]
+        elif path.is_absolute() or ".." in path.parts or not path.parts:
+            raise ClusterError(f"refusing to fetch {name!r}, which would land outside the results")
+        else:
+            found.files.append(Remote(f"{base}/{name}", name, *facts))
+    return found
+
+
 def listing(
     link: Link, base: str, patterns: Sequence[str], confined: Sequence[str] = ()
 ) -> list[Remote] | None:
-    found = link.call("outputs.listing", base=base, patterns=patterns, confined=confined)
-    if found is None:
-        return None
-    for name, *_ in found:
-        path = PurePosixPath(name)
-        if path.is_absolute() or ".." in path.parts or not path.parts:
-            raise ClusterError(f"refusing to fetch {name!r}, which would land outside the results")
-    return [Remote(f"{base}/{entry[0]}", *entry) for entry in found]
+    found = survey(link, base, patterns, confined)
+    return found.files if found else None
 
 
 def within_limit(remotes: Sequence[Remote], limit: int) -> tuple[list[Remote], list[Remote]]:
@@ -46,37 +66,49 @@ def within_limit(remotes: Sequence[Remote], limit: int) -> tuple[list[Remote], l
     return fitting, rest
 
 
-def fetch(
-    link: Link, wanted: Sequence[tuple[Remote, int]], folder: Path, masker: Masker | None = None
-) -> list[str]:
-    """Fetch each file from its offset on. Returns what could not be copied, with the cause."""
-    problems: dict[str, str] = {}
-    streams: dict[str, Stream] = {}
-    masker = masker or Masker(())
+def fetch(link: Link, wanted: Sequence[tuple[Remote, int]], folder: Path) -> list[str]:
+    """True copies, each from its offset on. Returns what could not be copied, with the cause."""
+    problems = _copy(link, wanted, folder, lambda: Screen(None, strict=False))
+    return [f"{remote.name} ({cause})" for remote, cause in problems.items()]
+
+
+def fetch_screened(
+    link: Link, remotes: Sequence[Remote], folder: Path, screen: Callable[[], Screen]
+) -> dict[Remote, str | Withheld]:
+    """Copies that hold no secret. Returns the files that were not copied, with the cause."""
+    return _copy(link, [(remote, 0) for remote in remotes], folder, screen)
+
+
+def _copy(
+    link: Link, wanted: Sequence[tuple[Remote, int]], folder: Path, screen: Callable[[], Screen]
+) -> dict[Remote, str | Withheld]:
+    problems: dict[Remote, str | Withheld] = {}
+    screens: dict[Remote, Screen] = {}
     for batch in _batches(wanted):
+        if not (batch := [part for part in batch if part[0] not in problems]):
+            continue
         ranges = [[remote.path, offset, size] for remote, offset, size in batch]
         answer = link.exchange("outputs.read", ranges=ranges)
         at = 0
         for (remote, offset, size), got in zip(batch, answer.value, strict=True):
             if isinstance(got, str):
-                problems[remote.name] = got
-                continue
-            stream = streams.pop(remote.path, None) or masker.file_stream()
-            data = stream.feed(answer.data[at : at + min(got, size)])
-            at += got
-            if offset + size < remote.size:
-                streams[remote.path] = stream
+                problems[remote] = got
             else:
-                data += stream.end()
-            try:
-                _save(folder, masker.text(remote.name), data, remote.mode, fresh=not offset)
-            except (NotADirectoryError, IsADirectoryError, FileExistsError):
-                problems[remote.name] = "another file has its name"
-            except OSError as error:
-                raise SlurmCIError(
-                    f"cannot save {error.filename or folder}: {error.strerror}"
-                ) from None
-    return [f"{name} ({cause})" for name, cause in problems.items()]
+                data, last = answer.data[at : at + min(got, size)], offset + size >= remote.size
+                at += got
+                own = screens.pop(remote, None) or screen()
+                if not last:
+                    screens[remote] = own
+                try:
+                    _save(folder, remote, own.feed(data, last), fresh=not offset)
+                except Withheld as withheld:
+                    problems[remote] = withheld
+                except _Misnamed as error:
+                    problems[remote] = str(error)
+                    continue
+            if remote in problems and offset:
+                (folder / remote.name).unlink(missing_ok=True)  # Half a file passes for a whole.
+    return problems
 
 
 def _batches(wanted: Sequence[tuple[Remote, int]]) -> Iterator[list[tuple[Remote, int, int]]]:
@@ -94,13 +126,24 @@ def _batches(wanted: Sequence[tuple[Remote, int]]) -> Iterator[list[tuple[Remote
         yield batch
 
 
-def _save(folder: Path, name: str, data: bytes, mode: int, fresh: bool) -> None:
-    path = folder / name
-    if fresh:
-        if not path.parent.resolve().is_relative_to(folder.resolve()):
-            raise NotADirectoryError
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.unlink(missing_ok=True)
-    flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOFOLLOW
-    with open(os.open(path, flags, 0o755 if mode & 0o100 else 0o644), "wb") as file:
-        file.write(data)
+class _Misnamed(Exception):
+    pass
+
+
+def _save(folder: Path, remote: Remote, data: bytes, fresh: bool) -> None:
+    path = folder / remote.name
+    try:
+        if fresh:
+            if not path.parent.resolve().is_relative_to(folder.resolve()):
+                raise NotADirectoryError
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.unlink(missing_ok=True)
+        flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOFOLLOW
+        with open(os.open(path, flags, 0o755 if remote.mode & 0o100 else 0o644), "wb") as file:
+            file.write(data)
+    except (NotADirectoryError, IsADirectoryError, FileExistsError):
+        raise _Misnamed("another file has its name") from None
+    except OSError as error:
+        with contextlib.suppress(OSError):  # The first error is the one to report.
+            path.unlink()
+        raise SlurmCIError(f"cannot save {path} on the runner: {error.strerror}") from None

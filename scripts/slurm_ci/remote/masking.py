@@ -1,84 +1,73 @@
 """Hide secrets in text and in streams, however the stream is cut."""
 
-import base64
-import json
-from collections.abc import Iterable
+import itertools
+import operator
+import re
+from collections.abc import Iterable, Iterator
+
+from slurm_ci.remote import secret_forms, unescaping
+from slurm_ci.remote.secret_forms import SHORTEST
 
 MASK = b"***"
-_SHORTEST_PART = 4
+Span = tuple[int, int]
 
-
-def _forms(secret: str) -> set[bytes]:
-    """A secret as a job might print it: whole, line by line, quoted or encoded."""
-    raw = secret.encode(errors="surrogateescape")
-    parts = {line.strip() for line in raw.splitlines()}
-    parts |= {json.dumps(secret)[1:-1].encode(), repr(secret)[1:-1].encode()}
-    parts.add(secret.replace("'", "'\\''").encode(errors="surrogateescape"))  # As `set -x` does.
-    if len(raw) >= 6:
-        parts.add(base64.b64encode(raw[: len(raw) // 3 * 3]))
-    return {raw.strip() or raw} | {part for part in parts if len(part) >= _SHORTEST_PART}
+_TOKEN = re.compile(r"(?!/|.*://)[!-~]{20,}")
+_TOKEN_END = 12
+"""This much of a token's start or end gives it away, when a message has cut it short."""
+_SHORTEST_CUT = 4
+_PIECE = 1 << 18
+_LONGEST_HELD = 1 << 20
+_LOOK_BACK = 256
+_STARS = bytes(byte if byte in b"\r\n" else ord("*") for byte in range(256))
 
 
 class Masker:
     def __init__(self, secrets: Iterable[str]) -> None:
-        self._forms = {form for secret in secrets if secret for form in _forms(secret)}
+        self.secrets = frozenset(secret for secret in secrets if secret.strip())
+        whole = {secret.strip() for secret in self.secrets}
+        parts = whole | {part for secret in whole for part in secret_forms.parts(secret)}
+        lines = {line for part in parts for line in secret_forms.lines(part)} - parts
+        long = {part for part in parts if len(part) >= SHORTEST}
+        encoded = {form for part in long for form in secret_forms.encoded(part)}
+        quoted = {form for part in parts for form in secret_forms.quoted(part)}
+        self._literal = quoted | encoded | set(map(secret_forms.as_bytes, lines))
+        self._bare = _bare_forms(self._literal)
+        self._tokens = {part.encode() for part in parts if _TOKEN.fullmatch(part)}
+        telling = {line for line in lines if not secret_forms.is_ordinary(line)}
+        common = set(map(secret_forms.as_bytes, lines - telling))
+        wide = {form for part in long for form in secret_forms.wide(part)}
+        self._in_files = {f for f in (self._literal - common) | wide if len(f) >= SHORTEST}
+        self._bare_in_files = self._bare - _bare_forms(common)
+        self.reach = 8 * max(map(len, self._literal), default=0) + 4096
+        """How long a secret may be, with its escapes and colours."""
+
+    def __bool__(self) -> bool:
+        return bool(self.secrets)
 
     def text(self, text: str) -> str:
-        stream = self.stream()
-        masked = stream.feed(text.encode(errors="surrogateescape")) + stream.end()
-        return masked.decode(errors="replace")
+        if not self:
+            return text
+        data = secret_forms.as_bytes(text)
+        spans = self.spans(data)
+        return _replaced(data, spans, False).decode(errors="replace") if spans else text
 
-    def stream(self) -> "Stream":
-        return Stream(self._forms, keep_length=False)
+    def stream(self, keep_length: bool = False) -> "Stream":
+        return Stream(self, keep_length)
 
-    def file_stream(self) -> "Stream":
-        """For artifacts, which may be binary: lengths stay, and tiny secrets would match noise."""
-        return Stream({f for f in self._forms if len(f) >= _SHORTEST_PART}, keep_length=True)
+    def holds(self, data: bytes, has_text: bool) -> bool:
+        """Whether part of a binary file holds a secret. Undoing escapes is slow on weights."""
+        if any(form in data for form in self._in_files):
+            return True
+        bare = unescaping.bare(data.replace(b"\0", b"")) if has_text else b""
+        return any(form in bare for form in self._bare_in_files)
 
-
-class Stream:
-    """Holds back only what might be the start of a secret."""
-
-    def __init__(self, forms: set[bytes], keep_length: bool) -> None:
-        self._forms = forms
-        self._keep_length = keep_length
-        self._held = b""
-
-    def feed(self, data: bytes) -> bytes:
-        if not self._forms:
-            return data
-        data = self._held + data
-        spans = self._spans(data)
-        cut = min(self._possible_start(data, form) for form in self._forms)
-        for start, end in spans:
-            # A run of overlapping secrets is held whole, unless it goes on without end.
-            if start < cut < end:
-                cut = start if len(data) - start < 1 << 20 else end
-        self._held = data[cut:]
-        return self._masked(data[:cut], [span for span in spans if span[1] <= cut])
-
-    def end(self, cut_short: bool = False) -> bytes:
-        """A stream that was cut short may have been cut in a secret."""
-        held, self._held = self._held, b""
-        if cut_short and len(held) >= _SHORTEST_PART:
-            return MASK
-        return self._masked(held, self._spans(held))
-
-    @staticmethod
-    def _possible_start(data: bytes, form: bytes) -> int:
-        at = data.find(form[:1], max(0, len(data) - len(form) + 1))
-        while at >= 0 and not form.startswith(data[at:]):
-            at = data.find(form[:1], at + 1)
-        return at if at >= 0 else len(data)
-
-    def _spans(self, data: bytes) -> list[tuple[int, int]]:
-        found = []
-        for form in self._forms:
-            at = data.find(form)
-            while at >= 0:
-                found.append((at, at + len(form)))
-                at = data.find(form, at + 1)
-        merged: list[tuple[int, int]] = []
+    def spans(self, data: bytes) -> list[Span]:
+        """Where secrets are, in order and without overlaps."""
+        found = [*_occurrences(data, self._literal), *self._cut_tokens(data)]
+        if hidden := list(_occurrences(unescaping.bare(data), self._bare)):
+            origins = unescaping.Origins(data)
+            found += [origins.span(*span) for span in hidden]
+        merged: list[Span] = []
         for start, end in sorted(found):
             if merged and start < merged[-1][1]:
                 merged[-1] = merged[-1][0], max(end, merged[-1][1])
@@ -86,9 +75,101 @@ class Stream:
                 merged.append((start, end))
         return merged
 
-    def _masked(self, data: bytes, spans: list[tuple[int, int]]) -> bytes:
-        parts, at = [], 0
+    def _cut_tokens(self, data: bytes) -> Iterator[Span]:
+        for token in self._tokens:
+            for start, _ in _occurrences(data, [token[:_TOKEN_END]]):
+                yield start, start + _shared_start(token, data[start : start + len(token)])
+            for _, end in _occurrences(data, [token[-_TOKEN_END:]]):
+                before = data[max(0, end - len(token)) : end]
+                yield end - _shared_start(token[::-1], before[::-1]), end
+
+    def unfinished(self, data: bytes, least: int) -> int | None:
+        """Where a secret begins, if `data` ends with at least `least` characters of its start."""
+        skipped = max(0, len(data) - self.reach)
+        bare = unescaping.bare(data[skipped:])
+        starts = [
+            start
+            for form in self._bare
+            for start, _ in _occurrences(bare, [form[:least]], len(bare) - len(form) + 1)
+            if form.startswith(bare[start:])
+        ]
+        if not starts:
+            return None
+        return skipped + unescaping.Origins(data[skipped:]).span(min(starts), len(bare))[0]
+
+
+def _bare_forms(forms: Iterable[bytes]) -> set[bytes]:
+    return {bare for bare in map(unescaping.bare, forms) if len(bare) >= SHORTEST}
+
+
+def _shared_start(one: bytes, other: bytes) -> int:
+    return sum(itertools.takewhile(bool, map(operator.eq, one, other)))
+
+
+def _occurrences(data: bytes, forms: Iterable[bytes], start: int = 0) -> Iterator[Span]:
+    for form in forms:
+        at = data.find(form, max(0, start))
+        while at >= 0:
+            yield at, at + len(form)
+            at = data.find(form, at + 1)
+
+
+def _replaced(data: bytes, spans: Iterable[Span], keep_length: bool) -> bytes:
+    parts, at = [], 0
+    for start, end in spans:
+        parts += [data[at:start], data[start:end].translate(_STARS) if keep_length else MASK]
+        at = end
+    return b"".join([*parts, data[at:]])
+
+
+class Stream:
+    """Holds back the unfinished line, and a secret that may go on in the next one."""
+
+    def __init__(self, masker: Masker, keep_length: bool) -> None:
+        self._masker = masker
+        self._keep_length = keep_length
+        self._held = b""
+        self._released = b""
+        """The last bytes let out: a wrapped secret may have had a few characters there."""
+        self.masked = False
+
+    def feed(self, data: bytes) -> bytes:
+        if not self._masker:
+            return data
+        return b"".join(self._feed(data[at : at + _PIECE]) for at in range(0, len(data), _PIECE))
+
+    def _feed(self, piece: bytes) -> bytes:
+        data = self._held + piece
+        cut = max(data.rfind(b"\n") + 1, data.rfind(b"\r") + 1, len(data) - self._masker.reach)
+        if cut <= 0:
+            self._held = data
+            return b""
+        begun = self._masker.unfinished(self._released + data[:cut], SHORTEST)
+        cut = cut if begun is None else max(0, begun - len(self._released))
+        spans = self._spans(data)
         for start, end in spans:
-            parts += [data[at:start], b"*" * (end - start) if self._keep_length else MASK]
-            at = end
-        return b"".join([*parts, data[at:]])
+            # A run of overlapping secrets is held whole, unless it goes on without end.
+            if start < cut < end:
+                cut = start if len(data) - start < _LONGEST_HELD else end
+        return self._release(data, cut, spans)
+
+    def end(self, cut_short: bool = False) -> bytes:
+        """A stream that was cut short may have been cut in a secret."""
+        data = self._held
+        spans = self._spans(data)
+        begun = self._masker.unfinished(data, _SHORTEST_CUT) if cut_short else None
+        if begun is not None and not data.endswith(b"\n"):
+            begun = min([begun, *(start for start, end in spans if end > begun)])
+            spans = [*(span for span in spans if span[1] <= begun), (begun, len(data))]
+        return self._release(data, len(data), spans)
+
+    def _spans(self, data: bytes) -> list[Span]:
+        before = len(self._released)
+        spans = self._masker.spans(self._released + data)
+        return [(max(0, start - before), end - before) for start, end in spans if end > before]
+
+    def _release(self, data: bytes, cut: int, spans: list[Span]) -> bytes:
+        spans = [span for span in spans if span[1] <= cut]
+        self.masked = self.masked or bool(spans)
+        self._held, self._released = data[cut:], (self._released + data[:cut])[-_LOOK_BACK:]
+        return _replaced(data[:cut], spans, self._keep_length)

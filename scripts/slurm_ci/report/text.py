@@ -1,6 +1,12 @@
-"""Makes text from jobs, branches and configs harmless to print."""
+"""Makes text from jobs, branches and configs harmless to print.
+
+All text for the console, the reports and GitHub goes through `printable`, which masks it last.
+"""
 
 import re
+from collections.abc import Iterable
+
+from slurm_ci.remote.masking import Masker
 
 _ESCAPE_SEQUENCE = re.compile(
     r"\x1b(?:\[[0-?]*[ -/]*[@-~]|[\]PX^_][^\x07\x1b\n]*(?:\x07|\x1b\\)|[ -/]*[0-~])"
@@ -13,8 +19,25 @@ _UNPRINTABLE = re.compile(
 _LEADING_COMMAND = re.compile(r"^(?=[^!-~\n]*:[^ -~\n]*:)", re.MULTILINE)
 _INLINE_COMMAND = re.compile(r"(#[^ -~\n]*#[^ -~\n]*)\[")
 
+# One for the process, as its output is: no caller can forget to pass it on.
+_masker = Masker(())
+
+
+def hide(secrets: Iterable[str]) -> None:
+    """Mask these too, from now on."""
+    global _masker
+    _masker = Masker({*_masker.secrets, *secrets})
+
+
+def masked(text: str) -> str:
+    return _masker.text(text)
+
 
 def printable(text: str) -> str:
+    return masked(stripped(text))
+
+
+def stripped(text: str) -> str:
     """The text without escape sequences and controls; tabs and newlines stay."""
     if text.isprintable():
         return text

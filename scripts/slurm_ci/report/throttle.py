@@ -100,4 +100,4 @@ class Throttle:
         lines, size = units.plural(self._skipped_lines, "line"), units.size(self._skipped_bytes)
         self._skipped_lines = self._skipped_bytes = 0
         self._skipped_end = b""
-        return [f"[{lines} ({size}) not shown here; the saved log is whole]"]
+        return [f"[{lines} ({size}) not shown here; see the saved log]"]

@@ -9,6 +9,7 @@ from slurm_ci.remote.connection import Refused
 from slurm_ci.remote.downloads import Remote, within_limit
 from slurm_ci.remote.link import Link
 from slurm_ci.remote.masking import Masker
+from slurm_ci.remote.screening import Screen, Withheld
 from slurm_ci.report import units
 from slurm_ci.storage import parallel
 from slurm_ci.storage.bucket import Bucket, StoreFault
@@ -28,7 +29,7 @@ _ADVICE = {
 @dataclass(frozen=True)
 class Offloaded:
     left: list[Remote]
-    """What is not in the store."""
+    """What is not in the store, and was not withheld for good."""
     notes: tuple[str, ...]
 
 
@@ -51,7 +52,7 @@ class Offloader:
         local = set(small)
         wanted = [remote for remote in remotes if remote not in local]
         wanted, excess = within_limit(wanted, self._settings.max_upload)
-        notes, stored = [], set()
+        notes, stored, withheld = [], set(), set()
         if excess:
             notes.append(f"{folder}: storage.max-upload kept {_amount(excess)} out of the store")
         for remote in wanted:
@@ -59,15 +60,20 @@ class Offloader:
             try:
                 notes += self._send(link, remote, f"{folder}/{name}", masker)
                 stored.add(remote)
-            except _Unreadable as error:
-                notes.append(f"{folder}/{name} was not stored: {error}")
+            except (_Unreadable, Withheld) as error:
+                if isinstance(error, Withheld) and error.holds_secret:
+                    withheld.add(remote)
+                    notes.append(f"{folder}/{name} is withheld: {error}")
+                else:
+                    notes.append(f"{folder}/{name} was not stored: {error}")
             except StoreFault as fault:
                 notes.append(f"{folder}: the store did not take the large files: {fault}")
                 break
         if stored:
             where = self._layout.address(self._layout.file(folder))
             notes.append(f"{folder}: {_amount(list(stored))} went only to {where}/")
-        return Offloaded([remote for remote in remotes if remote not in stored], tuple(notes))
+        gone = stored | withheld
+        return Offloaded([remote for remote in remotes if remote not in gone], tuple(notes))
 
     def _send(self, link: Link, remote: Remote, path: str, masker: Masker | None) -> list[str]:
         key, kind, notes = self._layout.file(path), content_type(path), []
@@ -117,15 +123,14 @@ class Offloader:
 
 
 def _blocks(link: Link, remote: Remote, masker: Masker | None) -> Iterator[bytes]:
-    stream = (masker or Masker(())).file_stream()
+    screen = Screen(masker, strict=True)
     for offset in range(0, remote.size, _READ_BYTES):
         size = min(_READ_BYTES, remote.size - offset)
         answer = link.exchange("outputs.read", ranges=[[remote.path, offset, size]])
         [got] = answer.value
         if got != size:
             raise _Unreadable(got if isinstance(got, str) else "it shrank while it was being read")
-        yield stream.feed(answer.data)
-    yield stream.end()
+        yield screen.feed(answer.data, last=offset + size == remote.size)
 
 
 def _amount(remotes: Sequence[Remote]) -> str:

@@ -119,11 +119,20 @@ def test_with_no_way_out_they_go_through_the_runner_in_bounded_memory(s3, open_s
 
 
 def test_a_secret_is_masked_also_across_the_parts(s3, open_store, job):
-    secret = b"hf_the-secret"
-    gpt = job({"dump-hf_the-secret": DATA[: PART - 5] + secret + DATA[:100]})
+    secret, text = b"hf_the-secret", b"a line\n" * PART
+    gpt = job({"dump-hf_the-secret": text[: PART - 5] + secret + text[:100]})
     assert gpt.offload(open_store(LARGE), Masker([secret.decode()]))[0] == []
-    assert s3.read("/dump-***") == DATA[: PART - 5] + b"*" * len(secret) + DATA[:100]
+    assert s3.read("/dump-***") == text[: PART - 5] + b"*" * len(secret) + text[:100]
     assert gpt.count("upload.part") == 0
+
+
+def test_a_binary_file_that_holds_a_secret_is_withheld_and_another_is_whole(s3, open_store, job):
+    secret = b"hf_the-secret"
+    gpt = job({"a.pt": DATA + secret + DATA[:100], "b.pt": DATA})
+    left, notes = gpt.offload(open_store(LARGE), Masker([secret.decode()]))
+    assert left == [] and "a.pt is withheld" in notes
+    assert s3.objects() == [s3.key("b.pt")] and s3.unfinished() == []
+    assert s3.read("b.pt") == DATA
 
 
 def test_what_the_runner_has_no_room_for_is_stored_up_to_the_limit(s3, open_store, job):

@@ -25,21 +25,16 @@ def test_a_stream_masks_the_same_however_it_is_cut():
         assert not any(value.encode() in masked for value in values)
 
 
-def test_only_a_possible_start_of_a_secret_is_held_back():
+def test_a_finished_line_is_not_held_back_and_a_cut_secret_is_masked():
     stream = Masker(["hf_secret"]).stream()
-    assert stream.feed(b"loss 1.0 hf_se") == b"loss 1.0 "
-    assert stream.end(cut_short=True) == b"***"
+    assert stream.feed(b"epoch\nloss 1.0 hf_se") == b"epoch\n"
+    assert stream.end(cut_short=True) == b"loss 1.0 ***"
 
 
 def test_quoted_and_encoded_forms_are_masked():
     secret = 'first "line"\nsecond line!!'
     for shown in (json.dumps(secret), repr(secret), base64.b64encode(secret.encode()).decode()):
         assert len(Masker([secret]).text(shown).replace("*", "")) <= 4
-
-
-def test_a_file_keeps_its_length():
-    stream = Masker(["hf_secret", "1"]).file_stream()
-    assert stream.feed(b"\0hf_secret 1\0") + stream.end() == b"\0********* 1\0"
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,104 @@
+"""What to look for, given a secret: its parts, and the ways in which tools encode them."""
+
+import base64
+import contextlib
+import html
+import json
+import re
+from collections.abc import Iterator
+from urllib.parse import quote, quote_plus, unquote
+
+SHORTEST = 6
+"""Anything shorter turns up by chance in numbers, in words and in weights."""
+
+_SENSITIVE = re.compile(r"token|secret|pass|pwd|credential|key|auth|sig", re.IGNORECASE)
+_ORDINARY = re.compile(r"[\W_]*[A-Za-z][a-z _-]{0,14}\W*|-----(BEGIN|END)[A-Z ]*-----")
+_SETTING = re.compile(r"""([\w.-]+)["']?[ \t]*[=:][ \t]*["']?([^\s"'&;,]+)""")
+_PASSWORD = re.compile(r"://[^/\s:@]*:([^/\s]+)@|://([^/\s:@]{16,})@|^[\w.@-]+:([^\s/]+)$")
+_SCHEME = re.compile(r"(?:Bearer|Basic|token) (\S+)", re.IGNORECASE)
+
+
+def as_bytes(text: str) -> bytes:
+    try:
+        return text.encode(errors="surrogateescape")
+    except UnicodeEncodeError:  # JSON can spell half a character.
+        return text.encode(errors="replace")
+
+
+def parts(secret: str) -> set[str]:
+    """The secret, and each piece of it that a program would use, and print, by itself."""
+    values = {secret, *_json_fields(secret)}
+    for value in list(values):
+        values.update(_credentials_within(value))
+    return {value.strip() for value in values if len(value.strip()) >= SHORTEST}
+
+
+def lines(part: str) -> set[str]:
+    """A launcher may put a label before each line."""
+    return {line.strip() for line in part.splitlines() if len(line.strip()) >= SHORTEST}
+
+
+def is_ordinary(piece: str) -> bool:
+    """Whether a piece of a secret is a word or a heading that unrelated files have too."""
+    return bool(_ORDINARY.fullmatch(piece))
+
+
+def _json_fields(secret: str) -> Iterator[str]:
+    try:
+        pending = [("", json.loads(secret, parse_int=str, parse_float=str, strict=False))]
+    except (ValueError, RecursionError):
+        return
+    for name, value in pending:
+        if isinstance(value, dict):
+            pending += value.items()
+        elif isinstance(value, list):
+            pending += [(name, each) for each in value]
+        elif isinstance(value, str) and (_SENSITIVE.search(name) or not is_ordinary(value)):
+            yield value
+            if name == "auth":  # Docker's config.json holds user:password in base64.
+                with contextlib.suppress(ValueError):
+                    yield base64.b64decode(value, validate=True).decode()
+
+
+def _credentials_within(value: str) -> Iterator[str]:
+    """A URL's password, a header's token, and the like in a query, dotenv, INI or YAML text."""
+    found = [text for name, text in _SETTING.findall(value) if _SENSITIVE.search(name)]
+    found += ["".join(groups) for groups in _PASSWORD.findall(value)]
+    found += _SCHEME.findall(value)
+    for text in found:
+        yield from (text, unquote(text))
+
+
+def quoted(part: str) -> set[bytes]:
+    """As JSON, Python, a shell's trace, XML and a URL write it."""
+    raw = as_bytes(part)
+    spellings = (
+        part,
+        json.dumps(part)[1:-1],
+        repr(part)[1:-1],
+        ascii(part)[1:-1],
+        part.replace("'", "'\\''"),
+        html.escape(part),
+        html.escape(part, quote=False),
+        quote(raw, safe=""),
+        quote_plus(raw),
+    )
+    return set(map(as_bytes, spellings))
+
+
+def encoded(part: str) -> set[bytes]:
+    """In hexadecimal, and in base64 after any number of other bytes."""
+    raw = as_bytes(part)
+    found = {raw.hex().encode(), raw.hex().upper().encode()}
+    for before in range(3):
+        # Only the characters that do not depend on the neighbouring bytes.
+        first, last = (8 * before + 5) // 6, 8 * (before + len(raw)) // 6
+        for encode in (base64.b64encode, base64.urlsafe_b64encode):
+            found.add(encode(bytes(before) + raw)[first:last])
+    return found
+
+
+def wide(part: str) -> set[bytes]:
+    """As Windows, NumPy and Latin-1 store text. Without the outer zeros, byte order is moot."""
+    encodings = ("utf-16-le", "utf-32-le", "latin-1")
+    return {part.encode(name, errors="replace").strip(b"\0") for name in encodings}
