@@ -59,29 +59,37 @@ class _Walk:
             self._visit(top)
         # Links come last, and only if they lead somewhere new: `latest -> step-9` is no copy.
         for link in self._links if self._allowed else []:
-            if os.path.realpath(link) not in self._walked:
+            real = os.path.realpath(link)
+            if self._may_follow(link, real) and real not in self._walked:
                 self._visit(link)
+
+    def _inside(self, real: str) -> bool:
+        return not self._allowed or any(layout.within(each, real) for each in self._allowed)
+
+    def _may_follow(self, path: str, real: str) -> bool:
+        if not self._inside(real):
+            self._note(path, f"it leads to {real}, outside the job's folders")
+        return self._inside(real)
 
     def _visit(self, top: str) -> None:
         pending = [(top, os.path.realpath(top))]
+        self._may_follow(*pending[0])  # A folder outside may still have the job's own below it.
         while pending:
             path, real = pending.pop()
             info = _stat(path)
-            if self._allowed and not any(layout.within(each, real) for each in self._allowed):
-                self._note(path, f"a link to {real}, outside the job's folders")
-            elif info is None:
+            if info is None:
                 if os.path.islink(path):
                     self._note(path, "a link to nothing")
-            elif stat.S_ISREG(info.st_mode):
+            elif stat.S_ISREG(info.st_mode) and self._inside(real):
                 self._note(path, info.st_size, info.st_mode & 0o777, info.st_ino)
             elif stat.S_ISDIR(info.st_mode) and (path == top or real not in self._walked):
                 self._walked.add(real)
                 for entry in self._entries(path):
                     if not entry.is_symlink():
                         pending.append((entry.path, os.path.join(real, entry.name)))
-                    elif entry.is_dir():
+                    elif os.path.isdir(entry.path):
                         self._links.append(entry.path)
-                    else:
+                    elif self._may_follow(entry.path, os.path.realpath(entry.path)):
                         pending.append((entry.path, os.path.realpath(entry.path)))
 
     def _entries(self, folder: str) -> List[Any]:

@@ -61,12 +61,6 @@ def gather(plan: Plan, env: Mapping[str, str]) -> dict[str, Private]:
         missing |= {name: task.name for name, value in values.items() if not value}
         if bad := next((name for name, value in values.items() if "\0" in value), None):
             raise ConfigError(f"the secret {bad} holds a NUL character; encode it with base64")
-        if short := [name for name, value in values.items() if _too_short(value)]:
-            raise ConfigError(
-                f"jobs.{task.key}.secrets: {short[0]} has fewer than {SHORTEST} characters, too "
-                "few to mask without spoiling logs and files; if it is no secret, set it under "
-                "`env`, or name it under `pass-env`"
-            )
         passed = {name: env[name] for name in task.job.pass_env if name in env}
         private[task.name] = {"env": passed, "secrets": values}
     if missing:
@@ -75,11 +69,15 @@ def gather(plan: Plan, env: Mapping[str, str]) -> dict[str, Private]:
             f"missing secret: {listed}; add NAME=value to the workflow's `env-secrets` "
             f"({_SOURCE}), or set the variable"
         )
+    for task in plan.selected:
+        for name, value in private[task.name]["secrets"].items():
+            if len(value.strip()) < SHORTEST:
+                raise ConfigError(
+                    f"jobs.{task.key}.secrets: {name} is too short to mask without spoiling logs "
+                    f"and files (under {SHORTEST} characters); if it is no secret, set it under "
+                    "`env` instead"
+                )
     return private
-
-
-def _too_short(value: str) -> bool:
-    return bool(value) and len(value.strip()) < SHORTEST
 
 
 def at_hand(plan: Plan, env: Mapping[str, str]) -> set[str]:
