@@ -5,9 +5,11 @@ changes one file sends that file and one bucket.
 """
 
 import contextlib
+import errno
 import hashlib
 import os
 import stat
+import threading
 from typing import Any, BinaryIO, Dict, Iterator, List, Optional, Tuple
 
 from slurm_ci.agent import files, layout, parallel
@@ -19,6 +21,10 @@ CHUNK = 1 << 20
 _FILES_PER_THREAD = 200
 Blob = Tuple[str, int, int]
 """A pack, an offset and a size."""
+
+_promised: List[int] = []
+"""The sizes of the trees that are being written."""
+_promising = threading.Lock()
 
 
 def digest_of(hashed: Any) -> str:
@@ -154,11 +160,28 @@ def _tree(session: Session) -> List[Tuple[Blob, str, int, str]]:
 
 def unpack(session: Session, target: str) -> None:
     """Write a private copy of the tree: a create per file, a mkdir per folder, and little else."""
+    tree = _tree(session)
+    with _room_for(sum(blob[2] for blob, _, _, _ in tree), os.path.dirname(target)):
+        try:
+            _unpack(tree, target)
+        except OSError:
+            files.remove(target)  # Half a tree would keep a full disk full.
+            raise
+
+
+@contextlib.contextmanager
+def _room_for(size: int, folder: str) -> Iterator[None]:
+    """A tree that cannot fit is not begun: filling the disk would fail the jobs that run."""
+    disk = os.statvfs(folder)
+    with _promising:
+        if disk.f_blocks and size + sum(_promised) > disk.f_bfree * disk.f_frsize:
+            raise OSError(errno.ENOSPC, f"the job's tree needs {size:,} bytes", folder)
+        _promised.append(size)
     try:
-        _unpack(_tree(session), target)
-    except OSError:
-        files.remove(target)  # Half a tree would keep a full disk full.
-        raise
+        yield
+    finally:
+        with _promising:
+            _promised.remove(size)
 
 
 def _unpack(tree: List[Tuple[Blob, str, int, str]], target: str) -> None:

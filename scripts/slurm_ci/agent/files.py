@@ -132,6 +132,16 @@ def exists(path: str) -> bool:
 
 
 @retried
+def changed(*paths: str) -> float:
+    """When the last of these was changed; 0 if there is none."""
+    times = [0.0]
+    for path in paths:
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            times.append(os.lstat(path).st_mtime)
+    return max(times)
+
+
+@retried
 def entries(folder: str) -> List[str]:
     """All of a folder's entries, sorted; none if it is missing."""
     try:

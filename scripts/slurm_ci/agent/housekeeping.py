@@ -1,14 +1,23 @@
-"""`gc`: cancel orphans, and remove what is old. Only our own, and never what a run is using."""
+"""Remove what is old, or beyond the size limit. Only our own, and never what a run is using.
 
+`gc` does everything, and measures everything. Each run does the same in two cheaper steps: `reap`
+as it begins, and `trim` as it ends.
+"""
+
+import contextlib
 import functools
 import os
 import re
-import time
-from typing import Any, Callable, Dict, List, NamedTuple, Optional, Set, Tuple
+import uuid
+from typing import Any, Callable, Dict, List, NamedTuple, Optional, Tuple
 
-from slurm_ci.agent import code, files, layout, once, queued, runs
-from slurm_ci.agent.locks import Lock
+from slurm_ci.agent import code, files, layout, locks, once, runs
+from slurm_ci.agent.orphans import Sweep
 from slurm_ci.agent.session import Session, operation
+
+_PROBE_BYTES = 1 << 20
+_TRASH = "removed."
+_LOCKED_KINDS = ("code", "once")
 
 
 class Item(NamedTuple):
@@ -17,166 +26,292 @@ class Item(NamedTuple):
     size: int
     used: float
     busy: bool
-    remove: Callable[[], Any]
+    remove: Callable[[], List[str]]
+    """Returns what had to stay."""
     stale: bool = False
-
-
-def _changed(*paths: str) -> float:
-    return max((os.lstat(path).st_mtime for path in paths if os.path.lexists(path)), default=0.0)
 
 
 @operation
 def gc(session: Session, keep: float, cap: Optional[int], dry_run: bool) -> Dict[str, Any]:
-    scope = session.scope
-    orphans, occupied = _orphans(session, dry_run)
-    items = _runs(session, occupied, dry_run)
-    # Both locks keep a run from taking up what we have just found unused.
-    with Lock(scope.code_lock), once.lock_of(scope):
-        open_runs = [run for run in scope.all_runs() if run.id in occupied or _may_go_on(run)]
-        items += _packs(scope, open_runs) + _once(scope, open_runs) + _images(session, open_runs)
-        chosen = _choose(items, files.now(scope.path) - keep, cap)
-        for item in [] if dry_run else chosen:
-            if item.kind in ("code", "once"):
-                item.remove()
-    for item in [] if dry_run else chosen:
-        if item.kind not in ("code", "once"):
-            item.remove()
-    if not dry_run:
-        chosen = [item for item in chosen if not os.path.lexists(item.path)]
+    sweep = Sweep(session, dry_run)
+    sweep.cancel_orphans()
+    sweep.remove_secrets()
+    eviction = Eviction(session, sweep, thorough=True, dry_run=dry_run)
+    full = _is_full(session.scope)
+    eviction.apply(keep, cap)
+    # A full root is worse than a cold cache, so the older half goes, as often as it takes.
+    while full and eviction.halve():
+        full = not dry_run and _is_full(session.scope)
+    return dict(_report(sweep, eviction), full=not dry_run and _is_full(session.scope))
+
+
+@operation
+def reap(session: Session) -> Dict[str, Any]:
+    """Slurm is asked only if some run has been abandoned."""
+    sweep = Sweep(session, patient=True)
+    if sweep.is_needed():
+        sweep.cancel_orphans()
+        sweep.remove_secrets()
+    return _report(sweep, Eviction(session, sweep))
+
+
+@operation
+def trim(
+    session: Session, keep: float, cap: Optional[int], since: Optional[float]
+) -> Dict[str, Any]:
+    """Spares all that was used `since` the calling run began, by the file system's clock."""
+    sweep = Sweep(session, patient=True)
+    eviction = Eviction(session, sweep, since=since)
+    eviction.apply(keep, cap)
+    return _report(sweep, eviction)
+
+
+def _report(sweep: Sweep, eviction: "Eviction") -> Dict[str, Any]:
     return {
-        "orphans": orphans,
-        "removed": [[item.kind, item.path, item.size] for item in chosen],
-        "left": sum(item.size for item in items) - sum(item.size for item in chosen),
+        "orphans": sweep.cancelled,
+        "closed": sweep.closed,
+        "queue_error": sweep.queue_error,
+        "stuck": sorted({*sweep.stuck, *eviction.stuck}),
+        "removed": [[item.kind, item.path, item.size] for item in eviction.removed],
+        "left": eviction.left,
     }
+
+
+def _is_full(scope: layout.Scope) -> bool:
+    probe = files.temporary_name(scope.path + "/room")
+    try:
+        files.write(probe, os.urandom(_PROBE_BYTES))
+    except OSError as error:
+        if error.errno not in files.FULL:
+            raise
+        return True
+    files.remove(probe)
+    return False
+
+
+class Eviction:
+    """Unless `thorough`, it walks no folder that is in use, and none twice in its life."""
+
+    def __init__(
+        self,
+        session: Session,
+        sweep: Sweep,
+        thorough: bool = False,
+        dry_run: bool = False,
+        since: Optional[float] = None,
+    ) -> None:
+        self._session = session
+        self._scope = session.scope
+        self._sweep = sweep
+        self._thorough = thorough
+        self._dry_run = dry_run
+        self._since = float("inf") if since is None else since
+        self._measures = thorough
+        self._sizes: Dict[str, int] = {}
+        self._tried: Dict[str, Item] = {}
+        self.removed: List[Item] = []
+        self.stuck: List[str] = []
+        self.left = 0
+
+    def apply(self, keep: float, cap: Optional[int]) -> None:
+        self._measures = self._thorough or cap is not None
+        before = files.now(self._scope.path) - keep
+        self._evict(lambda items: _choose(items, before, cap))
+
+    def halve(self) -> bool:
+        """Remove the less recently used half of what is not in use. False if there is none."""
+        unused = sorted((item for item in self._items() if not item.busy), key=_oldest_first)
+        cap = sum(item.size for item in unused) // 2
+        paths = {item.path for item in _choose(unused, 0, cap) or unused[:1]}
+        self._evict(lambda items: [i for i in items if i.path in paths and not i.busy])
+        return any(path in self._tried for path in paths)
+
+    def _evict(self, choose: Callable[[List[Item]], List[Item]]) -> None:
+        items = self._items()
+        chosen = choose(items)
+        gone = len(self.removed)
+        for item in chosen:  # These need no lock, and on a full disk they make room for one.
+            if self._dry_run or item.kind not in _LOCKED_KINDS:
+                self._remove(item)
+        self._remove_cached([item.path for item in chosen if item.path not in self._tried])
+        self.left = sum(i.size for i in items) - sum(i.size for i in self.removed[gone:])
+
+    def _remove_cached(self, paths: List[str]) -> None:
+        """The locks keep a run from taking up what we have just found unused."""
+        trash: List[Item] = []
+        while paths:
+            with contextlib.ExitStack() as stack:
+                locked = self._lock(stack)
+                open_runs = self._open_runs()
+                unused = [i for i in self._packs(open_runs) + self._once(open_runs) if not i.busy]
+                # Where the disk is too full for a lock, it is for others too, until something goes.
+                now, paths = (paths, []) if locked else (paths[:1], paths[1:])
+                for item in (item for item in unused if item.path in now):
+                    if locked and item.kind == "once":
+                        trash.append(self._set_aside(item))
+                    else:
+                        self._remove(item)
+        for item in trash:
+            self._remove(item)
+
+    def _lock(self, stack: contextlib.ExitStack) -> bool:
+        for lock in (locks.Lock(self._scope.code_lock), once.lock_of(self._scope)):
+            try:
+                lock.acquire()
+            except OSError as error:
+                if error.errno not in files.FULL:
+                    raise
+                return False
+            stack.callback(lock.release)
+        return True
+
+    def _set_aside(self, item: Item) -> Item:
+        """A large result takes long to remove, and others wait for the lock."""
+        trash = f"{self._scope.once}/{_TRASH}{uuid.uuid4().hex}"
+        try:
+            os.rename(item.path, trash)
+        except FileNotFoundError:  # Another gc was quicker.
+            return item._replace(remove=list)
+        return item._replace(remove=functools.partial(layout.remove_marked, trash))
+
+    def _remove(self, item: Item) -> None:
+        self._tried[item.path] = item
+        try:
+            stuck = [] if self._dry_run else item.remove()
+        except OSError as error:
+            if error.errno in files.TRANSIENT:
+                raise
+            stuck = [f"{error.filename or item.path} ({error.strerror})"]
+        self.stuck += stuck
+        if self._dry_run or not os.path.lexists(item.path):
+            self.removed.append(item)
+        elif stuck:
+            self.removed.append(item._replace(size=max(0, item.size - files.usage(item.path)[1])))
+
+    def _items(self) -> List[Item]:
+        open_runs = self._open_runs()
+        items = self._runs(open_runs) + self._packs(open_runs) + self._once(open_runs)
+        items += self._images(open_runs)
+        return [item for item in items if item.path not in self._tried]
+
+    def _open_runs(self) -> List[layout.Run]:
+        found = []
+        for run in self._scope.all_runs():
+            with contextlib.suppress(FileNotFoundError):  # Its own runner has just removed it.
+                if self._sweep.in_use(run):
+                    found.append(run)
+        return found
+
+    def _size(self, folder: str, stamp: Optional[float]) -> int:
+        """`stamp` changes when the folder does. It is None for one that is being written."""
+        if folder not in self._sizes:
+            if self._thorough:
+                self._sizes[folder] = files.usage(folder)[1]
+            elif self._measures and stamp is not None:
+                self._sizes[folder] = _remembered_size(folder, stamp)
+        return self._sizes.get(folder, 0)
+
+    def _runs(self, open_runs: List[layout.Run]) -> List[Item]:
+        open_ids, items = {run.id for run in open_runs}, []
+        for run in self._scope.all_runs():
+            used = files.changed(f"{run.path}/{layout.MARKER}", run.lease, run.stop, run.closed)
+            size = self._size(run.path, None if run.id in open_ids else used)
+            busy = run.id in open_ids or used >= self._since
+            # It is there only for what could not be removed, and perhaps now can.
+            stale = self._thorough and files.exists(run.closed) and runs.keeps_nothing(run)
+            remove = functools.partial(self._remove_run, run)
+            items.append(Item("run", run.path, size, used, busy, remove, stale))
+        return items
+
+    def _remove_run(self, run: layout.Run) -> List[str]:
+        if not self._thorough and not files.exists(run.closed):
+            runs.note_unswept(self._scope)  # We have not looked for its jobs.
+        return runs.close_run(run, [], "error", self._session.env)
+
+    def _packs(self, open_runs: List[layout.Run]) -> List[Item]:
+        trees = [(run, files.read_json(run.tree)) for run in open_runs]
+        pinned = {pack for _, tree in trees if tree for pack in tree["packs"]}
+        since = min(self._since, _began([run for run, tree in trees if not tree]))
+        items = []
+        for name in files.names(self._scope.code):
+            pack = f"{self._scope.code}/{name}"
+            if re.match(r"[0-9a-f]{32}\.pack\Z", name) and not os.path.islink(pack):
+                paths = [code.index_path(pack), pack]
+                used = files.changed(pack)
+                size = sum(map(files.size, paths)) if self._measures else 0
+                remove = functools.partial(layout.remove_each, paths)
+                items.append(
+                    Item("code", pack, size, used, pack in pinned or used >= since, remove)
+                )
+        return items
+
+    def _once(self, open_runs: List[layout.Run]) -> List[Item]:
+        in_use = {name for run in open_runs for name in files.names(run.uses)}
+        items = []
+        for name in files.names(self._scope.once):
+            entry = f"{self._scope.once}/{name}"
+            if layout.marker(entry):
+                used = files.changed(entry + "/record", f"{entry}/{layout.MARKER}")
+                record = once.record_of(entry)
+                filling = name in in_use and not record["done"]
+                size = self._size(entry, None if filling else record["number"])
+                busy = name in in_use or used >= self._since
+                remove = functools.partial(layout.remove_marked, entry)
+                items.append(Item("once", entry, size, used, busy, remove, _is_trash(name)))
+        return items
+
+    def _images(self, open_runs: List[layout.Run]) -> List[Item]:
+        if not files.names(self._scope.images):
+            return []
+        from slurm_ci.agent.images import store
+
+        def remove(entry: Dict[str, Any]) -> List[str]:
+            store.remove(entry, self._session.env)
+            return []
+
+        # A run marks an image as used when it looks it up.
+        since = min(self._since, _began(open_runs))
+        return [
+            Item(
+                *("image", entry["path"], entry["bytes"], entry["used"]),
+                busy=entry["used"] >= since and not entry["stale"],
+                remove=functools.partial(remove, entry),
+                stale=entry["stale"],
+            )
+            for entry in store.entries(self._scope.images)
+        ]
+
+
+def _is_trash(name: str) -> bool:
+    return bool(re.match(re.escape(_TRASH) + r"[0-9a-f]{32}\Z", name))
+
+
+def _oldest_first(item: Item) -> Tuple[bool, float]:
+    return not item.stale, item.used
 
 
 def _choose(items: List[Item], before: float, cap: Optional[int]) -> List[Item]:
     total, chosen = sum(item.size for item in items), []
-    for item in sorted(items, key=lambda item: (not item.stale, item.used)):
-        if not item.busy and (
-            item.stale or item.used < before or (cap is not None and total > cap)
-        ):
+    for item in sorted(items, key=_oldest_first):
+        too_much = cap is not None and total > cap
+        if not item.busy and (item.stale or item.used < before or too_much):
             chosen.append(item)
             total -= item.size
     return chosen
 
 
-def _orphans(session: Session, dry_run: bool) -> Tuple[List[List[str]], Set[str]]:
-    """Cancel jobs whose run is over. Returns them, and the runs that have jobs in the queue."""
-    scope, orphans = session.scope, []
-    occupied: Set[str] = set()
-    for cluster in queued.clusters(scope.all_runs()) if session.has_slurm else []:
-        by_run: Dict[str, List[str]] = {}
-        for job, script in queued.below(scope.runs, cluster, session.env, 60).items():
-            found = re.match(r"([\w.-]+)/tasks/[^/]+/batch\.sh( |$)", script[len(scope.runs) + 1 :])
-            if found:
-                by_run.setdefault(found.group(1), []).append(job)
-        cancelled = []
-        for run_id, jobs in sorted(by_run.items()):
-            run = scope.run(run_id)
-            foreign = os.path.lexists(run.path) and layout.marker(run.path) is None
-            if foreign or runs.is_live(run):
-                continue
-            orphans += [[job, run_id] for job in jobs]
-            if not dry_run:
-                if os.path.exists(run.lease):
-                    runs.raise_stop(run, runs.stopped(run) or "gc found it abandoned", "error")
-                queued.cancel(jobs, cluster, session.env, 60)
-                cancelled += jobs
-        left = _still_queued(session, cluster, cancelled)
-        for run_id, jobs in by_run.items():
-            if any(job in left or job not in cancelled for job in jobs):
-                occupied.add(run_id)
-    return orphans, occupied
-
-
-def _still_queued(session: Session, cluster: str, jobs: List[str]) -> List[str]:
-    """Once they have left, this same `gc` can remove their run's secrets."""
-    for pause in (0, 1, 2, 4):
-        if jobs:
-            time.sleep(pause)
-            listed = queued.below(session.scope.runs, cluster, session.env, 60)
-            jobs = [job for job in jobs if job in listed]
-    return jobs
-
-
-def _may_go_on(run: layout.Run) -> bool:
-    """Its jobs may be working, it is being created or watched, or a collector still owes it."""
-    if os.path.exists(run.closed):
-        return False
-    if not os.path.exists(run.lease):
-        return files.now(os.path.dirname(run.path)) - _changed(run.path) < 60
-    return runs.is_live(run) or not Lock(run.driver).vacant()
-
-
-def _runs(session: Session, occupied: Set[str], dry_run: bool) -> List[Item]:
-    items = []
-    for run in session.scope.all_runs():
-        try:
-            attempts = map(run.attempt, files.names(run.tasks))
-            busy = run.id in occupied or _may_go_on(run)
-            busy = busy or not all(Lock(attempt.alive).vacant() for attempt in attempts)
-            used = _changed(run.path + "/" + layout.MARKER, run.lease, run.closed)
-            if not busy and not dry_run and _abandoned_with_secrets(run):
-                runs.close_run(run, files.names(run.scratch), "error", session.env)
-        except FileNotFoundError:  # Its own runner has just removed it.
-            continue
-        remove = functools.partial(runs.close_run, run, [], "", session.env)
-        items.append(Item("run", run.path, files.usage(run.path)[1], used, busy, remove))
-    return items
-
-
-def _abandoned_with_secrets(run: layout.Run) -> bool:
-    """A detached run waits for its collector, which needs the secrets to mask the logs."""
-    private = files.read_json(run.private) or {}
-    detached = (files.read_json(run.lease) or {}).get("detached")
-    return not detached and any(share["secrets"] or share["env"] for share in private.values())
-
-
 def _began(open_runs: List[layout.Run]) -> float:
-    times = [_changed(run.path + "/" + layout.MARKER) for run in open_runs]
+    times = [files.changed(f"{run.path}/{layout.MARKER}") for run in open_runs]
     return min(filter(None, times), default=float("inf"))
 
 
-def _packs(scope: layout.Scope, open_runs: List[layout.Run]) -> List[Item]:
-    trees = [(run, files.read_json(run.tree)) for run in open_runs]
-    pinned = {pack for _, tree in trees if tree for pack in tree["packs"]}
-    sending_since = _began([run for run, tree in trees if not tree])
-    items = []
-    for name in files.names(scope.code):
-        pack = f"{scope.code}/{name}"
-        if re.match(r"[0-9a-f]{32}\.pack\Z", name) and not os.path.islink(pack):
-            used, size = _changed(pack), files.size(pack) + files.size(code.index_path(pack))
-            busy = pack in pinned or used >= sending_since
-            items.append(
-                Item("code", pack, size, used, busy, functools.partial(code.discard, pack))
-            )
-    return items
-
-
-def _once(scope: layout.Scope, open_runs: List[layout.Run]) -> List[Item]:
-    in_use = {name for run in open_runs for name in files.names(run.path + "/uses")}
-    items = []
-    for name in files.names(scope.once):
-        entry = f"{scope.once}/{name}"
-        if layout.marker(entry):
-            used = _changed(entry + "/record", entry + "/" + layout.MARKER)
-            remove = functools.partial(layout.remove_marked, entry)
-            items.append(Item("once", entry, files.usage(entry)[1], used, name in in_use, remove))
-    return items
-
-
-def _images(session: Session, open_runs: List[layout.Run]) -> List[Item]:
-    from slurm_ci.agent.images import store
-
-    # A run marks an image as used when it looks it up.
-    since = _began(open_runs)
-    return [
-        Item(
-            *("image", entry["path"], entry["bytes"], entry["used"]),
-            busy=entry["used"] >= since and not entry["stale"],
-            remove=functools.partial(store.remove, entry, session.env),
-            stale=entry["stale"],
-        )
-        for entry in store.entries(session.scope.images)
-    ]
+def _remembered_size(folder: str, stamp: float) -> int:
+    path = folder + "/.size"
+    with contextlib.suppress(ValueError):  # Cut short by a crash, so measured again.
+        known = files.read_json(path)
+        if known and known["stamp"] == stamp:
+            return int(known["bytes"])
+    size = files.usage(folder)[1]
+    with contextlib.suppress(OSError):  # The disk is full, or the folder has just gone.
+        files.write_json(path, {"stamp": stamp, "bytes": size})
+    return size

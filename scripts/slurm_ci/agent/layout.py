@@ -143,6 +143,8 @@ class Scope:
         self.once = path + "/once"
         self.data = path + "/data"
         self.code_lock = path + "/code.lock"
+        self.unswept = path + "/.unswept"
+        """Present if a run was removed while its jobs may still have been in the queue."""
 
     def run(self, run_id: str) -> "Run":
         if not re.match(r"[A-Za-z0-9][\w.-]*\Z", run_id):
@@ -172,6 +174,7 @@ class Run:
         self.watched = path + "/watched"
         self.closed = path + "/closed"
         self.driver = path + "/driver"
+        self.uses = path + "/uses"
         self.logs = path + "/logs"
         self.marks = path + "/marks"
         self.tasks = path + "/tasks"

@@ -1,38 +1,105 @@
 """`once` jobs: one folder per key, filled by one run while the others wait.
 
-Each try gets a numbered folder of its own, so a straggler from a failed try spoils nothing.
+Each try gets a numbered folder of its own, so a straggler from a failed try spoils nothing. The
+names in a finished folder are recorded beside it, since a purge of scratch space may take any.
 """
 
 import os
-from typing import Any, Dict, Optional
+from typing import Any, Dict, List, Optional
 
 from slurm_ci.agent import files, layout, runs
 from slurm_ci.agent.locks import Lock
 from slurm_ci.agent.session import Session, operation
+
+Record = Dict[str, Any]
+Contents = Dict[str, List[str]]
+"""The names in each folder of a result."""
 
 
 def lock_of(scope: layout.Scope) -> Lock:
     return Lock(scope.path + "/once.lock")
 
 
-def _finished(session: Session, entry: str) -> Optional[str]:
-    record = files.read_json(entry + "/record") if layout.marker(entry) else None
-    if not record or not record["done"] or not os.path.isdir(f"{entry}/{record['number']}"):
+def record_of(entry: str) -> Record:
+    """Where the record is lost, the folders that remain count as failed tries."""
+    try:
+        record: Optional[Record] = files.read_json(entry + "/record")
+    except ValueError:  # Cut short by a crash.
+        record = None
+    if record:
+        return record
+    numbers = [int(name) for name in files.names(entry) if name.isdigit()]
+    return {"number": max(numbers, default=0), "run": None, "done": False}
+
+
+def _contents(folder: str) -> Contents:
+    found: Contents = {}
+    pending = ["."]
+    for path in pending:
+        try:
+            inside = files.retried(lambda top: list(os.scandir(top)))(f"{folder}/{path}")
+        except (FileNotFoundError, PermissionError):
+            continue
+        # NFS shows a file that was deleted while open under such a name, for a while.
+        inside = [item for item in inside if not item.name.startswith(".nfs")]
+        found[path] = [item.name for item in inside]
+        pending += [f"{path}/{item.name}" for item in inside if item.is_dir(follow_symlinks=False)]
+    return found
+
+
+def _record_contents(folder: str) -> None:
+    files.write_json(folder + ".contents", _contents(folder))
+
+
+def _is_whole(folder: str, record: Record) -> bool:
+    """What later jobs have added, such as Python's caches, does not matter."""
+    try:
+        expected: Optional[Contents] = files.read_json(folder + ".contents")
+    except ValueError:
+        return False
+    if not files.exists(folder):
+        return False
+    if expected is None:
+        return not record.get("listed")
+    try:
+        return all(
+            set(files.entries(f"{folder}/{path}")) >= set(expected[path]) for path in expected
+        )
+    except PermissionError:
+        return False
+
+
+def _damaged(entry: str) -> Optional[int]:
+    """The number of a finished try that has lost files. It may take long, so it holds no lock."""
+    if not layout.marker(entry):
         return None
+    record = record_of(entry)
+    whole = not record["done"] or _is_whole(f"{entry}/{record['number']}", record)
+    return None if whole else int(record["number"])
+
+
+def _finished(session: Session, entry: str, damaged: Optional[int]) -> Optional[str]:
+    record = record_of(entry) if layout.marker(entry) else None
+    if not record or not record["done"] or record["number"] == damaged:
+        return None
+    folder = f"{entry}/{record['number']}"
+    if not record.get("listed"):  # Release 1.0 recorded no names.
+        _record_contents(folder)
+        files.write_json(entry + "/record", dict(record, listed=True))
     os.utime(entry + "/record")
     _use(session, entry)
-    return f"{entry}/{record['number']}"
+    return folder
 
 
 def _use(session: Session, entry: str) -> None:
     """Keep `gc` off the entry for as long as the run lasts."""
-    os.makedirs(session.run.path + "/uses", exist_ok=True)
-    files.write(session.run.path + "/uses/" + os.path.basename(entry), b"")
+    os.makedirs(session.run.uses, exist_ok=True)
+    files.write(f"{session.run.uses}/{os.path.basename(entry)}", b"")
 
 
-def holder(scope: layout.Scope, record: Optional[Dict[str, Any]]) -> Optional[str]:
+def holder(scope: layout.Scope, record: Record) -> Optional[str]:
     """The live run that is filling an entry."""
-    if record and not record["done"] and record["run"] and runs.is_live(scope.run(record["run"])):
+    if not record["done"] and record["run"] and runs.is_live(scope.run(record["run"])):
         return str(record["run"])
     return None
 
@@ -41,17 +108,19 @@ def holder(scope: layout.Scope, record: Optional[Dict[str, Any]]) -> Optional[st
 def claim(session: Session, key: str, attempt: str, shared: bool) -> Dict[str, Any]:
     """The state is "done", "ours" or "busy"."""
     scope, run = session.scope, session.driven()
+    entries = (
+        [f"{scope.once}/{key}"] if shared else [f"{scope.once}/{key}", f"{run.own.once}/{key}"]
+    )
+    damaged = {entry: _damaged(entry) for entry in entries}
     with lock_of(scope):
-        entry = f"{scope.once}/{key}"
-        folder = _finished(session, entry)
-        if not folder and not shared:
-            os.makedirs(run.own.once, exist_ok=True)
-            entry = f"{run.own.once}/{key}"
-            folder = _finished(session, entry)
-        if folder:
-            return {"state": "done", "folder": folder}
+        for entry in entries:
+            folder = _finished(session, entry, damaged[entry])
+            if folder:
+                return {"state": "done", "folder": folder}
+        entry = entries[-1]
+        os.makedirs(os.path.dirname(entry), exist_ok=True)
         layout.make_marked(entry, {}, [])
-        record = files.read_json(entry + "/record") or {"number": 0, "run": None, "done": False}
+        record = record_of(entry)
         mine = record["run"] == run.id and not record["done"]
         if holder(scope, record) and not (mine and _task(record["attempt"]) == _task(attempt)):
             return {"state": "busy", "run": record["run"]}
@@ -59,12 +128,22 @@ def claim(session: Session, key: str, attempt: str, shared: bool) -> Dict[str, A
             record = {"number": record["number"] + 1, "run": run.id, "attempt": attempt}
             files.write_json(entry + "/record", dict(record, done=False))
         _use(session, entry)
-    for number in files.names(entry):
-        if number.isdigit() and int(number) < record["number"]:
-            files.remove(f"{entry}/{number}")
+    _remove_earlier_tries(session, entry, record["number"])
     folder = f"{entry}/{record['number']}"
     os.makedirs(folder, exist_ok=True)
     return {"state": "ours", "folder": folder}
+
+
+def _remove_earlier_tries(session: Session, entry: str, number: int) -> None:
+    """Another run may be reading what is left of a result. `gc` reports what cannot go."""
+    key = os.path.basename(entry)
+    others = [run for run in session.scope.all_runs() if run.id != session.run.id]
+    read = any(files.exists(f"{run.uses}/{key}") and runs.is_live(run) for run in others)
+    for name in files.names(entry):
+        folder = f"{entry}/{name}"
+        earlier = name.isdigit() and int(name) < number
+        if earlier and not (read and files.exists(folder + ".contents")):
+            layout.remove_each([folder, folder + ".contents"])
 
 
 def _task(attempt: str) -> str:
@@ -74,11 +153,18 @@ def _task(attempt: str) -> str:
 @operation
 def finish(session: Session, folder: str, passed: bool) -> None:
     entry, number = os.path.split(folder)
-    with lock_of(session.scope):
-        record = files.read_json(entry + "/record")
+
+    def ours(record: Record) -> bool:
         # Another run may have taken over while ours was thought dead; its result stands.
-        if not record or record["number"] != int(number) or record["run"] != session.run.id:
-            return
-        files.write_json(entry + "/record", dict(record, run=None, done=passed))
-    if not passed:
-        files.remove(folder)
+        return bool(record["number"] == int(number) and record["run"] == session.run.id)
+
+    if not ours(record_of(entry)):
+        return
+    if passed:
+        _record_contents(folder)
+    else:
+        layout.remove_each([folder])  # First, since it may be what has filled the disk.
+    with lock_of(session.scope):
+        record = record_of(entry)
+        if ours(record):
+            files.write_json(entry + "/record", dict(record, run=None, done=passed, listed=True))

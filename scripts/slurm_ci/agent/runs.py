@@ -15,7 +15,7 @@ def create(
     session: Session, run_id: str, facts: Dict[str, Any], plan: Any, private: Any, seconds: float
 ) -> None:
     run = session.scope.run(run_id)
-    if os.path.exists(run.plan):
+    if files.exists(run.plan):
         return
     layout.make_marked(run.path, dict(facts, created=time.time()), list(run.FOLDERS))
     lease.renew(run, seconds)
@@ -25,8 +25,8 @@ def create(
 
 
 @operation
-def drive(session: Session, run_id: str, owner: str, seconds: float, patience: float) -> None:
-    """Become the one process that advances this run."""
+def drive(session: Session, run_id: str, owner: str, seconds: float, patience: float) -> float:
+    """Become the one process that advances this run. Returns when the run began."""
     run = session.scope.run(run_id)
     session.let_go()
     lock = locks.Lock(run.driver, owner, session.connection)
@@ -35,7 +35,7 @@ def drive(session: Session, run_id: str, owner: str, seconds: float, patience: f
             raise FileNotFoundError
         if not lock.acquire(timeout=patience):
             raise Failure(f"another process is watching run {run_id}; let it finish", "busy")
-        terms = files.read_json(run.lease)
+        terms = lease.read(run)[0]
         if terms is None or os.path.exists(run.closed):
             lock.release()
             raise FileNotFoundError
@@ -45,6 +45,7 @@ def drive(session: Session, run_id: str, owner: str, seconds: float, patience: f
     session.lease = None if terms["detached"] else seconds
     session.sent_marks, session.cache = set(), {}
     beat(session)
+    return files.changed(f"{run.path}/{layout.MARKER}")
 
 
 @operation
@@ -101,12 +102,12 @@ def release(session: Session) -> None:
 
 
 def describe(run: layout.Run) -> Dict[str, Any]:
-    terms = files.read_json(run.lease) or {}
+    terms, age = lease.read(run)
     return dict(
         layout.marker(run.path) or {},
         id=run.id,
-        detached=bool(terms.get("detached")),
-        lapsed=lease.judge(*lease.read(run)),
+        detached=bool(terms and terms["detached"]),
+        lapsed=lease.judge(terms, age),
         stop=files.read_json(run.stop),
         closed=files.read_json(run.closed),
         watched=not locks.Lock(run.driver).vacant(),
@@ -125,10 +126,25 @@ def stop_reason(session: Session) -> Any:
 
 def raise_stop(run: layout.Run, reason: str, verdict: str) -> None:
     """Tell every supervisor, and the run's driver. The first reason stands."""
+    data = files.encode({"reason": reason, "verdict": verdict})
     try:
-        files.write_json(run.stop, {"reason": reason, "verdict": verdict}, exclusive=True)
-    except OSError:  # A full disk: with no lease, supervisors stop just the same.
-        files.remove(run.lease)
+        files.write(run.stop, data, exclusive=True)
+    except OSError as error:
+        if error.errno in files.TRANSIENT:
+            raise
+        if not files.exists(run.stop):
+            _turn_lease_into_stop(run, data)
+
+
+def _turn_lease_into_stop(run: layout.Run, data: bytes) -> None:
+    """On a full disk, the lease has an inode and a block to spare."""
+    draft = files.temporary_name(run.stop)
+    with contextlib.suppress(OSError):  # With no lease, supervisors stop just the same.
+        os.rename(run.lease, draft)
+        with open(draft, "r+b") as file:
+            file.write(data)
+            file.truncate()
+        os.rename(draft, run.stop)
 
 
 @operation
@@ -144,7 +160,7 @@ def stop(session: Session, run_id: str, reason: str, verdict: str, timeout: floa
 def halt(session: Session, run: layout.Run, timeout: float) -> List[str]:
     deadline = time.monotonic() + timeout
     attempts = [run.attempt(key) for key in files.names(run.tasks)]
-    submitted = os.path.isdir(run.path + "/clusters")
+    submitted = files.exists(run.path + "/clusters")
     # An attempt's lock is held while sbatch runs, and for the life of a login job.
     busy = {attempt.key: locks.Lock(attempt.alive) for attempt in attempts}
     while True:
@@ -158,48 +174,73 @@ def halt(session: Session, run: layout.Run, timeout: float) -> List[str]:
 
 
 @operation
-def close(session: Session, run_id: str, keep: List[str], verdict: str) -> None:
-    """Remove a run's files, except the scratch folders in `keep`."""
+def close(
+    session: Session, run_id: str, keep: List[str], verdict: str, swept: bool = True
+) -> List[str]:
+    """Remove a run's files, except the scratch folders in `keep`. Returns what had to stay.
+
+    Unless `swept`, jobs of the run may still be queued, and the next run looks for them.
+    """
     run = session.scope.run(run_id)
     if session.current and session.current.path == run.path:
         with session.mutex:
             session.lease = None
             files.remove(run.lease)  # Before the lock goes, so that nobody drives the remains.
             session.let_go()
-    close_run(run, keep, verdict, session.env)
+    if not swept:
+        note_unswept(session.scope)
+    return close_run(run, keep, verdict, session.env)
 
 
-def close_run(run: layout.Run, keep: List[str], verdict: str, env: Dict[str, str]) -> None:
+def note_unswept(scope: layout.Scope) -> None:
+    with contextlib.suppress(OSError):  # On a full disk, they are left to `gc`, which always looks.
+        files.write(scope.unswept, b"")
+
+
+def close_run(run: layout.Run, keep: List[str], verdict: str, env: Dict[str, str]) -> List[str]:
+    """Returns what could not be removed, and why. The secrets go first."""
     if layout.marker(run.path) is None:
-        return
-    files.remove(run.private)
-    files.remove(run.lease)
+        return []
+    stuck = layout.remove_each([run.private, run.lease, run.logs])
     if os.path.isdir(run.own.images):
         from slurm_ci.agent.images import store
 
         for entry in store.entries(run.own.images):
-            store.remove(entry, env)
-    if not keep:
-        layout.remove_marked(run.path)
-        return
-    for folder, kept in ((run.path, [layout.MARKER, "scratch", "closed"]), (run.scratch, keep)):
-        with contextlib.suppress(FileNotFoundError):
-            for name in [] if os.path.islink(folder) else os.listdir(folder):
-                if name not in kept and not name.startswith(".closed."):
-                    files.remove(os.path.join(folder, name))
-    files.write_json(run.closed, {"verdict": verdict})
+            with contextlib.suppress(PermissionError):  # What remains is reported below.
+                store.remove(entry, env)
+    drafts = [name for name in files.entries(run.path) if name.startswith(".closed.")]
+    stuck += layout.remove_all(run.path, but=[layout.MARKER, "scratch", "closed", *drafts])
+    stuck += layout.remove_all(run.scratch, but=keep)
+    if not keep and not stuck:
+        return layout.remove_marked(run.path)
+    record = {"verdict": verdict, "kept": bool(keep)}
+    with contextlib.suppress(FileNotFoundError):  # Someone else has finished removing it.
+        earlier = files.read_json(run.closed)
+        if not earlier or (not keep and not keeps_nothing(run)):
+            files.write_json(run.closed, dict(record, verdict=(earlier or record)["verdict"]))
+    return sorted(set(stuck))
+
+
+def keeps_nothing(run: layout.Run) -> bool:
+    """Whether a closed run is there only for what could not be removed."""
+    return not (files.read_json(run.closed) or {}).get("kept", True)
 
 
 def is_live(run: layout.Run) -> bool:
     """Whether its jobs may still be working."""
-    return os.path.exists(run.lease) and stopped(run) is None
+    if files.read_json(run.stop):
+        return False
+    terms, age = lease.read(run)
+    return terms is not None and _lapsed(run, terms, age) is None
 
 
 def stopped(run: layout.Run) -> Optional[str]:
     found = files.read_json(run.stop)
-    if found:
-        return str(found["reason"])
-    reason = lease.judge(*lease.read(run))
+    return str(found["reason"]) if found else _lapsed(run, *lease.read(run))
+
+
+def _lapsed(run: layout.Run, terms: Optional[lease.Terms], age: float) -> Optional[str]:
+    reason = lease.judge(terms, age)
     # A time stamp from another login node may be skewed; a driver's heartbeat cannot be.
     if reason == lease.EXPIRED and _beating(run):
         return None

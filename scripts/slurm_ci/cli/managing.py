@@ -19,6 +19,7 @@ from slurm_ci.pipeline.planning import Wishes
 from slurm_ci.pipeline.site import Site
 from slurm_ci.pipeline.stages import Interrupted, Reported
 from slurm_ci.pipeline.state import RunState
+from slurm_ci.pipeline.station import cannot_remove
 from slurm_ci.plan.model import Plan
 from slurm_ci.remote.connection import Refused
 from slurm_ci.result import Verdict
@@ -149,6 +150,8 @@ class Manager(Invocation):
         cancel, free = ("Would cancel", "Would free") if dry_run else ("Cancelled", "Freed")
         for job, run_id in done["orphans"]:
             self.console.note(f"{cancel} job {job}, an orphan of run {run_id}.")
+        for run_id in done["closed"]:
+            self.console.note(f"Removed the secrets and the logs of abandoned run {run_id}.")
         if done["removed"]:
             rows = [(kind, f"{size:,}", path) for kind, path, size in done["removed"]]
             self.console.table(("Kind", "Bytes", "Path"), rows)
@@ -158,6 +161,15 @@ class Manager(Invocation):
         )
         if limits["cap"] is not None and done["left"] > limits["cap"]:
             warn("what is in use is larger than cluster.max-size")
+        if done["stuck"]:
+            warn(cannot_remove(done["stuck"]))
+        if done["full"]:
+            warn(
+                f"{reached.cluster.root} is still full, of running jobs' files, SLURM_CI_DATA or "
+                "files that are not this repository's; remove some, or raise the quota"
+            )
+        if done["queue_error"]:
+            raise ClusterError(f"could not look for orphaned jobs: {done['queue_error']}")
 
     def doctor(self) -> None:
         cluster = self._cluster(may_be_throwaway=True)
@@ -185,7 +197,9 @@ def _age(created: float) -> str:
 
 def _standing(run: dict[str, Any]) -> str:
     if run["closed"]:
-        return f"{run['closed']['verdict']}; its scratch is kept"
+        kept = run["closed"].get("kept", True)
+        why = "its scratch is kept" if kept else "some of its files cannot be removed"
+        return f"{run['closed']['verdict']}; {why}"
     if run["stop"] or run["lapsed"]:
         return f"stopped: {run['stop']['reason'] if run['stop'] else run['lapsed']}"
     if run["detached"]:

@@ -167,6 +167,7 @@ class Examination:
         )
         with tempfile.TemporaryDirectory() as empty:
             run = driver.Driver(held, Path(empty, "out"), Path(empty), self._env, _Unheard())
+            run.tidies = False
             try:
                 run.open(supersede=False)
                 run.transfer()

@@ -19,6 +19,7 @@ from slurm_ci.pipeline.site import Site
 from slurm_ci.pipeline.state import Ending, RunState, TaskState
 from slurm_ci.pipeline.station import Station
 from slurm_ci.pipeline.threads import background
+from slurm_ci.pipeline.tidying import Tidier
 from slurm_ci.pipeline.tracker import BURST
 from slurm_ci.plan.model import Plan, Task
 from slurm_ci.remote.connection import Refused
@@ -28,6 +29,7 @@ from slurm_ci.result import JobResult, Verdict
 TAKEOVER_SECONDS = 10.0
 """Long enough to tell that a driver on another login node has died."""
 _LEAVE_SECONDS = 60.0
+_HURRIED_SECONDS = 2.0
 
 
 def new_handle(plan: Plan, scope: str, env: Mapping[str, str]) -> Handle:
@@ -66,6 +68,9 @@ class Driver:
         self._tree: tree.Tree | None = None
         self._sending = threading.Lock()
         self._emptied = False
+        self._tidier = Tidier(audience)
+        self.tidies = True
+        """Whether it also clears up after the repository's other runs."""
 
     @property
     def state(self) -> RunState:
@@ -79,10 +84,10 @@ class Driver:
         self.handle.state = self.state
         handle.write(self.context.out, self.handle)
 
-    def _reach(self, on_runner: bool) -> Site:
+    def _reach(self, on_runner: bool, patient: bool = False) -> Site:
         warn, scope = self.context.audience.warning, self.handle.scope
         if not on_runner and self.plan.cluster:
-            return site.reach_cluster(self.plan.cluster, scope, self.env, warn)
+            return site.reach_cluster(self.plan.cluster, scope, self.env, warn, patient)
         env = secrets.runner_environment(self.plan, self.env)
         if any(task.job.uv for task in self.plan.selected):
             from slurm_ci.images import uv
@@ -97,6 +102,8 @@ class Driver:
             context.runner = station
         else:
             context.cluster = station
+        if self.tidies:
+            station.link.on_full = lambda: self._tidier.make_room(station)
         return station
 
     def _sites_needed(self) -> list[bool]:
@@ -122,6 +129,8 @@ class Driver:
             self.remember()
             station.create(facts, self.plan.dump(), {name: private[name] for name in own})
             station.drive(TAKEOVER_SECONDS)
+            if self.tidies:
+                self._tidier.reap(station)
         if supersede and self.context.cluster:
             self._supersede(self.context.cluster)
 
@@ -141,7 +150,10 @@ class Driver:
         """Take over a run that another process opened. Its record counts, not our copy."""
         values: set[str] = set()
         for index, on_runner in enumerate(self._sites_needed()):
-            station = self._station(reached if reached and not index else self._reach(on_runner))
+            given = reached if not index else None
+            station = self._station(given or self._reach(on_runner, patient=True))
+            if not given:
+                station.link.full_seconds = station.site.cluster.lease
             try:
                 station.drive(patience)
             except Refused as error:
@@ -194,6 +206,8 @@ class Driver:
     def advance(self, waits: Callable[[Task], bool], only_builds: bool = False) -> None:
         context = self.context
         context.waits = waits
+        for station in context.stations:
+            station.link.full_seconds = station.site.cluster.lease
         tasks = [task for task in self.plan.selected if task.builds or not only_builds]
         for task in tasks:
             if not task.builds and not self.state.tasks[task.name].done:
@@ -237,7 +251,7 @@ class Driver:
         if not self._emptied:
             context.note(
                 "Slurm has not confirmed that the run's jobs left the queue. They will do no more "
-                "work, and `slurm-ci gc` cancels any that remain"
+                "work, and the next run or `slurm-ci gc` cancels any that remain"
             )
 
     def end(self, ending: Ending) -> None:
@@ -259,25 +273,53 @@ class Driver:
         folders = [path for task in self.state.tasks.values() for path in task.scratch]
         return [path.rpartition("/")[2] for path in folders if path.startswith(station.run.path)]
 
+    def resume_to_clean_up(self, verdict: Verdict) -> bool:
+        """For a cleanup in a process of its own. False if that has left nothing more to do."""
+        sites = self._sites_needed()
+        try:
+            reached = self._reach(sites[0])
+            reached.link.full_seconds = 0
+            self.resume(reached)
+        except SlurmCIError as error:
+            kind = error.kind if isinstance(error, Refused) else ""
+            if kind == "full" and not self.handle.detached:
+                # Becoming the driver takes space, and a cleanup is what frees some.
+                self.context.cluster = self.context.runner = None
+                for on_runner in sites:
+                    self._station(self._reach(on_runner))
+                return True
+            if kind != "busy" and len(sites) > 1:
+                self._clean_site(self.context.runner or self._station(self._reach(True)), verdict)
+            if kind != "gone":
+                raise
+            self.handle.closed = True
+            return False
+        return True
+
     def clean_up(self, verdict: Verdict) -> None:
-        """Cancel what is still queued, then remove the run's files."""
-        for station in self.context.stations:
-            station.quiet()
-            problem, limit = None, max(station.site.cluster.outage, _LEAVE_SECONDS)
-            try:
-                if not self._emptied and not self._all_ended(station):
-                    left = station.stop("the run is over", Verdict.CANCELLED, limit)
-                    problem = f"job {', '.join(left)} has not left the queue" if left else None
-            except Refused as error:
-                problem = str(error)
-            # Even so: without its folder a job does no work, and the secrets must not stay.
-            station.close(self._kept(station), verdict)
-            if problem:
-                raise ClusterError(f"{problem}; `slurm-ci gc` cancels what remains")
-            if station.site.is_runner:
-                keep = station.site.cluster.keep
-                station.link.call("housekeeping.gc", keep=keep, cap=None, dry_run=False)
+        """Clean the sites side by side, so that one that fails or hangs holds up no other."""
+        cleanups = [background(self._clean_site, s, verdict) for s in self.context.stations]
+        wait(cleanups)
+        for cleanup in cleanups:
+            cleanup.result()
         self.handle.closed = True
+
+    def _clean_site(self, station: Station, verdict: Verdict) -> None:
+        """Cancel what is still queued, then remove the run's files."""
+        station.quiet()
+        problem, limit = None, max(station.site.cluster.outage, _LEAVE_SECONDS)
+        try:
+            if not self._emptied and not self._all_ended(station):
+                left = station.stop("the run is over", Verdict.CANCELLED, limit)
+                problem = f"job {', '.join(left)} has not left the queue" if left else None
+        except Refused as error:
+            problem = str(error)
+        # Even so: without its folder a job does no work, and the secrets must not stay.
+        station.close(self._kept(station), verdict, swept=problem is None)
+        if problem:
+            raise ClusterError(f"{problem}; the next run, or `slurm-ci gc`, cancels what remains")
+        if self.tidies:
+            self._tidier.trim(station)
 
     def _all_ended(self, station: Station) -> bool:
         """Whether Slurm itself has said so of every job, and no sbatch may have made another."""
@@ -308,5 +350,7 @@ class Driver:
             [background(hand_back)] if stations and not self.handle.closed else []
         )
         wait(handing, timeout=seconds)
+        if seconds > _HURRIED_SECONDS:
+            self._tidier.finish()
         for station in stations:
             station.quiet()

@@ -8,6 +8,7 @@ from concurrent.futures import Future
 
 from slurm_ci.pipeline import checking
 from slurm_ci.pipeline.context import Context
+from slurm_ci.pipeline.releasing import Releaser
 from slurm_ci.pipeline.task import TaskRunner
 from slurm_ci.pipeline.threads import background
 from slurm_ci.plan.model import Task
@@ -26,6 +27,7 @@ class Scheduler:
         self._tried: set[str] = set()
         self._saving: Future[None] | None = None
         self._saved = 0.0
+        self._releaser = Releaser(context)
 
     def advance(self, tasks: list[Task]) -> None:
         """Until each of `tasks` is done, or parked, or behind one that is parked."""
@@ -91,8 +93,11 @@ class Scheduler:
         context, states = self._context, self._context.state.tasks
         while self._skip_the_blocked(tasks):
             pass
+        # A task that is done keeps its place until its thread has removed its tree.
         flying = [
-            t for t in context.plan.selected if states[t.name].began and not states[t.name].done
+            t
+            for t in context.plan.selected
+            if states[t.name].began and (not states[t.name].done or t.name in self._active)
         ]
         by_place, by_key = Counter(t.job.where for t in flying), Counter(t.key for t in flying)
         for task in tasks:
@@ -153,6 +158,7 @@ class Scheduler:
         try:
             if station := self._context.station(task):
                 TaskRunner(self._context, station, task).run()
+                self._releaser.release(station, task)
         except Exception as error:
             self._context.events.put(error)
         finally:

@@ -30,8 +30,11 @@ class Station:
         self.run = site.scope.run(run_id)
         self.pump = Pump(site.link, self.on_stop)
         self.tracker = Tracker(site, warn)
+        self._warn = warn
         self._fail = fail
         self.stopped = False
+        self.began: float | None = None
+        """When the run was created, by the clock of the site's file system."""
         self._left = threading.Event()
 
     def on_stop(self, stop: dict[str, str]) -> None:
@@ -52,7 +55,7 @@ class Station:
         )
 
     def drive(self, patience: float) -> None:
-        self.link.establish(
+        self.began = self.link.establish(
             "runs.drive",
             run_id=self.run.id,
             owner=uuid.uuid4().hex,
@@ -96,6 +99,17 @@ class Station:
         self.tracker.close()
         self.link.forget("runs.drive")
 
-    def close(self, keep: list[str], verdict: Verdict) -> None:
+    def close(self, keep: list[str], verdict: Verdict, swept: bool = True) -> None:
+        """Unless `swept`, some of the run's jobs may still be in the queue."""
         self.quiet()
-        self.link.call("runs.close", run_id=self.run.id, keep=keep, verdict=verdict)
+        arguments = {"keep": keep, "verdict": verdict, "swept": swept}
+        if stuck := self.link.call("runs.close", run_id=self.run.id, **arguments):
+            self._warn(cannot_remove(stuck))
+
+
+def cannot_remove(stuck: list[str]) -> str:
+    more = f" and {len(stuck) - 3} more" if len(stuck) > 3 else ""
+    return (
+        f"cannot remove {', '.join(stuck[:3])}{more}; the rest is gone. Have its owner or the "
+        "admin remove it: a container that runs as root leaves such files"
+    )

@@ -1,7 +1,10 @@
 """Expand a matrix into cells, by GitHub's rules for `exclude` and `include`."""
 
+import functools
 import itertools
 import math
+import operator
+from collections.abc import Collection, Mapping
 
 from slurm_ci.config.document import Map, Seq
 from slurm_ci.config.job import variable
@@ -24,16 +27,14 @@ def cells(matrix: Place) -> list[tuple[Cell, list[str]]]:
         raise too_many(matrix)
     product = itertools.product(*axes.values()) if axes else ()
     base = [dict(zip(axes, values, strict=True)) for values in product]
-    every = list(base)
-    for entry in entries(matrix.at("exclude")):
-        condition = checked_condition(entry, every)
-        base = [cell for cell in base if not matches(cell, condition)]
+    base = _without(base, entries(matrix.at("exclude")))
     if len(base) > MAX_JOBS:
         raise too_many(matrix)
+    index = _Index(base)
     found = [(cell, list(cell.values())) for cell in base]
     for entry in entries(matrix.at("include")):
         extra = {key: _value(entry.at(key)) for key in entry.value}
-        fits = [c for c in base if all(c[k] == v for k, v in extra.items() if k in axes)]
+        fits = index.cells(index.matching({k: [v] for k, v in extra.items() if k in axes}))
         for cell in fits:
             cell.update(extra)
         if not fits:
@@ -41,6 +42,39 @@ def cells(matrix: Place) -> list[tuple[Cell, list[str]]]:
     if not found:
         raise matrix.error("leaves no job to run; add values, or exclude fewer")
     return found
+
+
+class _Index:
+    """Sets of cells as bit masks, so that a condition is tried on all cells at once."""
+
+    def __init__(self, cells: list[Cell]) -> None:
+        self._cells = cells
+        self.all = (1 << len(cells)) - 1
+        self.by_value: dict[str, dict[str, int]] = {}
+        for number, cell in enumerate(cells):
+            bit = 1 << number
+            for key, value in cell.items():
+                masks = self.by_value.setdefault(key, {})
+                masks[value] = masks.get(value, 0) | bit
+
+    def matching(self, condition: dict[str, list[str]]) -> int:
+        found = self.all
+        for key, values in condition.items():
+            masks = self.by_value.get(key, {})
+            found &= functools.reduce(operator.or_, (masks.get(value, 0) for value in values), 0)
+        return found
+
+    def cells(self, mask: int) -> list[Cell]:
+        bits = reversed(f"{mask:b}")
+        return [cell for cell, bit in zip(self._cells, bits, strict=False) if bit == "1"]
+
+
+def _without(every: list[Cell], excludes: list[Place]) -> list[Cell]:
+    index = _Index(every)
+    kept = index.all
+    for entry in excludes:
+        kept &= ~index.matching(_condition(entry, index.by_value))
+    return index.cells(kept)
 
 
 def too_many(place: Place) -> Exception:
@@ -64,14 +98,19 @@ def entries(place: Place) -> list[Place]:
 
 def checked_condition(place: Place, known: list[Cell]) -> dict[str, list[str]]:
     """An `exclude` or `when`. A typo in one would silently change what is tested."""
+    keys = place.value if isinstance(place.value, Map) else ()
+    taken = {key: {cell[key] for cell in known if key in cell} for key in keys}
+    return _condition(place, taken if all(taken.values()) else _Index(known).by_value)
+
+
+def _condition(place: Place, known: Mapping[str, Collection[str]]) -> dict[str, list[str]]:
     if not isinstance(place.value, Map) or not place.value:
         raise place.error("expected matrix values, such as {TP: 2}")
     condition = {}
     for key in place.value:
-        taken = {cell[key] for cell in known if key in cell}
-        if not taken:
-            names = {name for cell in known for name in cell}
-            raise place.at(key).error(f"not in the matrix; {suggest(key, names)}")
+        if key not in known:
+            raise place.at(key).error(f"not in the matrix; {suggest(key, known)}")
+        taken = known[key]
         condition[key] = _axis(place.at(key))
         for value in condition[key]:
             if value not in taken:

@@ -79,6 +79,7 @@ class Link:
     def _consider_waiting(self, error: Refused, waited: float) -> None:
         limit = self.full_seconds if error.kind == "full" else self._outage
         if waited >= limit:
+            self.full_seconds = min(self.full_seconds, _FULL_SECONDS)  # Once was long enough.
             raise Refused(f"{error} (waited {waited:.0f} s)", error.kind) from None
         now = time.monotonic()
         last, self._troubled_at[error.kind] = self._troubled_at.get(error.kind), now

@@ -1,0 +1,129 @@
+"""Clear up after abandoned runs: cancel their jobs, and remove their secrets."""
+
+import contextlib
+import os
+import re
+import time
+from typing import Dict, List, Set
+
+from slurm_ci.agent import files, layout, lease, locks, queued, runs
+from slurm_ci.agent.failure import Failure
+from slurm_ci.agent.session import Session
+
+_SLURM_SECONDS = 60
+_LEAVING_PAUSES = (0, 0.25, 0.5, 1, 2, 4)
+_CREATING_SECONDS = 60
+
+
+class Sweep:
+    """One pass over a repository's runs.
+
+    If `patient`, a stopped run stays until its lease has run out: its next stage, or its collector,
+    may yet come to report it.
+    """
+
+    def __init__(self, session: Session, dry_run: bool = False, patient: bool = False) -> None:
+        self._patient = patient
+        self._session = session
+        self._scope = session.scope
+        self._dry_run = dry_run
+        self._over: Set[str] = set()
+        self.occupied: Set[str] = set()
+        """The runs that have jobs in the queue."""
+        self.cancelled: List[List[str]] = []
+        self.closed: List[str] = []
+        self.stuck: List[str] = []
+        self.queue_error = ""
+
+    def is_needed(self) -> bool:
+        """Whether there is any reason to ask Slurm."""
+        return files.exists(self._scope.unswept) or any(
+            not files.exists(run.closed) and not runs.is_live(run) for run in self._scope.all_runs()
+        )
+
+    def cancel_orphans(self) -> None:
+        if not self._session.has_slurm:
+            return
+        if not self._dry_run:
+            files.remove(self._scope.unswept)
+        for cluster in queued.clusters(self._scope.all_runs()):
+            try:
+                self._cancel_on(cluster)
+            except Failure as error:
+                self.queue_error = str(error)
+                if not self._dry_run:
+                    runs.note_unswept(self._scope)
+
+    def _cancel_on(self, cluster: str) -> None:
+        by_run = self._queued_by_run(cluster)
+        cancelled = []
+        for run_id, jobs in sorted(by_run.items()):
+            run = self._scope.run(run_id)
+            ours = (layout.marker(run.path) or {}).get("version") == layout.VERSION
+            if (files.exists(run.path) and not ours) or runs.is_live(run):
+                continue
+            if not self._dry_run:
+                if files.exists(run.lease):
+                    runs.raise_stop(run, runs.stopped(run) or "it was found abandoned", "error")
+                queued.cancel(jobs, cluster, self._session.env, _SLURM_SECONDS)
+                cancelled += jobs
+            self.cancelled += [[job, run_id] for job in jobs]
+        # Once they have left, this same pass can remove their run's secrets.
+        for pause in _LEAVING_PAUSES:
+            if any(job in cancelled for jobs in by_run.values() for job in jobs):
+                time.sleep(pause)
+                by_run = self._queued_by_run(cluster)
+        self.occupied.update(by_run)
+
+    def _queued_by_run(self, cluster: str) -> Dict[str, List[str]]:
+        folder = self._scope.runs
+        by_run: Dict[str, List[str]] = {}
+        for job, script in queued.below(folder, cluster, self._session.env, _SLURM_SECONDS).items():
+            found = re.match(r"([A-Za-z0-9][\w.-]*)/tasks/[^/]+/", script[len(folder) + 1 :])
+            if found:
+                by_run.setdefault(found.group(1), []).append(job)
+        return by_run
+
+    def remove_secrets(self) -> None:
+        """The logs go too, since nothing could mask them any more."""
+        for run in [] if self._dry_run else self._scope.all_runs():
+            with contextlib.suppress(FileNotFoundError):  # Its own runner has just removed it.
+                if _holds_needless_secrets(run) and not self._may_go_on(run):
+                    kept = files.names(run.scratch)
+                    self.stuck += runs.close_run(run, kept, "error", self._session.env)
+                    self.closed.append(run.id)
+
+    def in_use(self, run: layout.Run) -> bool:
+        return run.id in self.occupied or self._may_go_on(run)
+
+    def _may_go_on(self, run: layout.Run) -> bool:
+        """Its jobs may be working, it is being created or watched, or a collector owes it."""
+        if run.id in self._over or files.exists(run.closed):
+            return False
+        if not files.exists(run.lease) and not files.exists(run.stop):
+            age = files.now(self._scope.runs) - files.changed(run.path)
+            if age < _CREATING_SECONDS:
+                return True
+        if runs.is_live(run) or (self._patient and _within_lease(run)):
+            return True
+        alive = [run.attempt(key).alive for key in files.names(run.tasks)]
+        if locks.still_held([locks.Lock(folder) for folder in (run.driver, *alive)]):
+            return True
+        self._over.add(run.id)
+        return False
+
+
+def _within_lease(run: layout.Run) -> bool:
+    terms, age = lease.read(run)
+    return terms is not None and lease.judge(terms, age) is None
+
+
+def _holds_needless_secrets(run: layout.Run) -> bool:
+    """A detached run waits for its collector, which needs the secrets to mask the logs."""
+    if not os.path.exists(run.private) or (lease.read(run)[0] or {}).get("detached"):
+        return False
+    try:
+        private = files.read_json(run.private) or {}
+    except ValueError:  # Cut short by a crash.
+        return True
+    return any(share["secrets"] or share["env"] for share in private.values())
