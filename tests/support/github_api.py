@@ -16,6 +16,7 @@ from tests.support.github_endpoints import ROUTES, Endpoints, Failure, Page
 
 TOKEN = "ghs_writer0123456789"
 READ_ONLY_TOKEN = "ghs_reader0123456789"
+LATER_TOKEN = "ghs_nextjob0123456789"
 HOURLY_ALLOWANCE = 1000
 
 
@@ -41,6 +42,8 @@ class GitHubStandIn(Endpoints):
         self.clock = clock
         self.served = []
         self.remaining, self.reset = HOURLY_ALLOWANCE, int(clock()) + 3600
+        self.expired = set()
+        """Tokens of jobs that have ended, or have run for 24 hours."""
         self._faults = []
         self._lock = threading.Lock()
         self._released = threading.Event()
@@ -109,7 +112,7 @@ class GitHubStandIn(Endpoints):
         raise Failure(how if isinstance(how, int) else 502, "Injected fault")
 
     def _admit(self, served, token, headers):
-        if token not in (TOKEN, READ_ONLY_TOKEN):
+        if token not in (TOKEN, READ_ONLY_TOKEN, LATER_TOKEN) or token in self.expired:
             raise Failure(401, "Bad credentials")
         if served.at >= self.reset:
             self.remaining, self.reset = HOURLY_ALLOWANCE, int(served.at) + 3600
@@ -141,6 +144,8 @@ class GitHubStandIn(Endpoints):
         if url.path == "/user" or (verb != "GET" and token == READ_ONLY_TOKEN):
             raise Failure(403, "Resource not accessible by integration")
         query = dict(parse_qsl(url.query))
+        if fork := re.fullmatch(r"/repos/([^/]+/[^/]+)/activity", url.path):
+            return 200, self._paged(self.list_activity(fork[1], query), url.path, query, headers)
         for method, pattern, endpoint in ROUTES:
             match = re.fullmatch(f"/repos/{self.project.name}/{pattern}", url.path)
             if match and method == verb:
@@ -176,7 +181,8 @@ class _Handler(BaseHTTPRequestHandler):
             self.close_connection = True
             return
         status, headers, document = answer
-        data = (document if isinstance(document, str) else json.dumps(document)).encode()
+        data = document if isinstance(document, str | bytes) else json.dumps(document)
+        data = data if isinstance(data, bytes) else data.encode()
         self.send_response(status)
         for name, value in ({"Content-Type": "application/json; charset=utf-8"} | headers).items():
             self.send_header(name, str(value))

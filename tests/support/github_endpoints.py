@@ -1,9 +1,12 @@
 """The stand-in's endpoints, with the caps and validation that GitHub documents for each."""
 
 import base64
+import io
 import itertools
 import re
+import zipfile
 from dataclasses import dataclass, field
+from pathlib import Path
 
 BOT = {"login": "github-actions[bot]", "type": "Bot"}
 CONCLUSIONS = ("success", "failure", "neutral", "cancelled", "skipped", "timed_out")
@@ -46,6 +49,8 @@ class Endpoints:
         self.project = project
         self.statuses = []
         self.check_runs = {}
+        self.artifacts = list
+        """Gives the folders that the workflow run has uploaded."""
         self.ids = itertools.count(1000)
 
     def status(self, commit, context="slurm-ci"):
@@ -107,7 +112,21 @@ class Endpoints:
     @route("GET", r"git/commits/(\w+)")
     def get_commit(self, sha, _):
         sha = found(self.project.resolve(sha))
-        return {"sha": sha, "message": self.project.git("log", "-1", "--format=%B", sha)}
+        parents, _, message = self.project.git("log", "-1", "--format=%P:%B", sha).partition(":")
+        return {"sha": sha, "message": message, "parents": [{"sha": p} for p in parents.split()]}
+
+    @route("GET", "commits")
+    def list_commits(self, query):
+        log = self.project.git("rev-list", "--parents", found(self.project.resolve(query["sha"])))
+        rows = (line.split() for line in log.splitlines())
+        return Page([{"sha": sha, "parents": [{"sha": p} for p in rest]} for sha, *rest in rows])
+
+    def list_activity(self, repository, query):
+        """Of a fork, newest first. A workflow's token can read only a public one."""
+        forks = [one for one in self.project.pulls.values() if f"{one.owner}/trainer" == repository]
+        found(forks and not self.project.private_forks)
+        pushes = [push for pull in forks for push in pull.pushes if push["ref"] == query["ref"]]
+        return Page(sorted(pushes, key=lambda push: push["timestamp"])[::-1])
 
     @route("GET", "contents/(.+)")
     def get_content(self, path, query):
@@ -175,6 +194,19 @@ class Endpoints:
         self.statuses.append({"id": next(self.ids), "sha": sha, "context": "default"} | body)
         return self.statuses[-1]
 
+    @route("GET", r"actions/runs/\d+/artifacts")
+    def list_artifacts(self, _):
+        entries = [{"id": n, "name": path.name} for n, path in enumerate(self.artifacts())]
+        return Page(entries, "artifacts", {"total_count": len(entries)})
+
+    @route("GET", r"actions/artifacts/(\d+)/zip")
+    def download_artifact(self, id_, _):
+        folder, data = self.artifacts()[int(id_)], io.BytesIO()
+        with zipfile.ZipFile(data, "w") as archive:
+            for path in filter(Path.is_file, folder.rglob("*")):
+                archive.write(path, path.relative_to(folder))
+        return data.getvalue()
+
     @route("GET", r"commits/(\w+)/check-runs")
     def list_check_runs(self, sha, query):
         every = [run for run in self.check_runs.values() if run["head_sha"] == sha]
@@ -213,6 +245,8 @@ def _updated(run, body):
         valid(len(one.get("title", "")) <= 255 and len(one["message"].encode()) <= 65536, "text")
     annotations = run["annotations"] + added
     return (run | body) | {
+        # For GITHUB_TOKEN, GitHub puts the check run's own page here.
+        "details_url": f"https://github.example/runs/{run['id']}",
         "status": "completed" if run["status"] == "completed" else status,
         "output": output | {"annotations_count": len(annotations)},
         "annotations": annotations,

@@ -4,7 +4,8 @@ import itertools
 import json
 import os
 import subprocess
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,9 @@ from tests.support.github_api import TOKEN, GitHubStandIn
 
 # No user's git config, and no variable of the CI that runs these tests.
 GIT_ENV = {"PATH": os.environ["PATH"], "GIT_CONFIG_GLOBAL": "/dev/null", "GIT_CONFIG_NOSYSTEM": "1"}
+
+PAUSE = 600
+"""The seconds that pass before each thing that someone does, unless a test sets `pause`."""
 
 
 class Link(str):
@@ -42,9 +46,18 @@ class Project:
         self.git("init", "--quiet", "--bare", "--template=", "--initial-branch=main")
         self.roles = {"writer": "write", "maintainer": "maintain", "triager": "triage"}
         self.pulls = {}
+        self.now, self.pause = 1_790_000_000, PAUSE
+        self.private_forks = False
+        self.protected = False
+        """Whether a ruleset covers every branch."""
         self._numbers = itertools.count(1)
         self._commits = set()
         self.commit("main", files or {"README.md": "trainer\n"})
+
+    def tick(self):
+        """GitHub's clock, which has whole seconds."""
+        self.now += self.pause
+        return datetime.fromtimestamp(self.now, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
     def git(self, *arguments, cwd=None, stdin=None, raw=False):
         done = subprocess.run(
@@ -78,11 +91,21 @@ class Project:
         self._commits.add(commit := self.resolve(ref))
         return commit
 
-    def open(self, files, *messages, fork=False, branch="topic"):
-        pull = Pull(self, len(self.pulls) + 1, branch, fork, self.resolve("main"))
+    def open(self, files, *messages, fork=False, branch="topic", owner="stranger"):
+        pull = Pull(self, len(self.pulls) + 1, branch, fork, self.resolve("main"), owner)
         self.pulls[pull.number] = pull
         pull.push(files, *messages)
+        pull.created = self.tick()
         return pull
+
+    def enqueue(self, pull, behind=None):
+        """A merge queue's entry. Its `base_sha` is the entry before it, whatever became of that."""
+        base = behind.sha if behind else self.resolve("main")
+        ref = f"refs/heads/gh-readonly-queue/main/pr-{pull.number}-{base}"
+        head = self.commit(ref, pull.files, "Merge", onto=base, merge=pull.head)
+        group = {"base_sha": base, "base_ref": "refs/heads/main", "head_sha": head, "head_ref": ref}
+        payload = {"action": "checks_requested", "merge_group": group}
+        return self.trigger("merge_group", payload, ref=ref)
 
     def trigger(self, name, payload=None, by="writer", ref="refs/heads/main", sha=None):
         repository = {"full_name": self.name, "default_branch": "main"}
@@ -116,7 +139,9 @@ class Project:
             "GITHUB_EVENT_NAME": trigger.name,
             "GITHUB_EVENT_PATH": str(payload),
             "GITHUB_REF": trigger.ref,
+            "GITHUB_REF_PROTECTED": str(self.protected).lower(),
             "GITHUB_SHA": trigger.sha,
+            "GITHUB_ACTOR": trigger.payload["sender"]["login"],
             "GITHUB_REPOSITORY": self.name,
             "GITHUB_RUN_ID": str(number),
             "GITHUB_RUN_ATTEMPT": "1",
@@ -133,9 +158,15 @@ class Pull:
     branch: str
     fork: bool
     base: str
+    owner: str = "stranger"
+    """Of the fork."""
+    created: str = ""
     head: str = ""
     merge: str = ""
     state: str = "open"
+    merged_as: str | None = None
+    pushes: list = field(default_factory=list)
+    """The activity of the head's repository, oldest first."""
     files: dict = field(default_factory=dict)
     labels: list = field(default_factory=list)
     events: list = field(default_factory=list)
@@ -144,11 +175,14 @@ class Pull:
 
     def document(self):
         home = {"full_name": self.project.name}
-        source = {"full_name": "stranger/trainer"} if self.fork else home
+        source = {"full_name": f"{self.owner}/trainer"} if self.fork else home
+        source = source | {"pushed_at": self.pushes[-1]["timestamp"]}
         return {
             "number": self.number,
             "state": self.state,
-            "merged": False,
+            "created_at": self.created,
+            "merged": self.merged_as is not None,
+            "merge_commit_sha": self.merged_as or self.merge,
             "labels": [{"name": name} for name in self.labels],
             "head": {"sha": self.head, "ref": self.branch, "repo": source},
             "base": {"sha": self.base, "ref": "main", "repo": home},
@@ -161,27 +195,60 @@ class Pull:
             return self.project.trigger(name, payload, by)
         return self.project.trigger(name, payload, by, f"refs/pull/{self.number}/merge", self.merge)
 
-    def push(self, files, *messages):
-        ref, commit = f"refs/pull/{self.number}", self.project.commit
+    def push(self, files, *messages, force=False, stale=False):
+        """`force` rewrites the branch. With `stale`, the trial merge stays the last head's."""
         self.files |= files
-        self.head = commit(f"{ref}/head", files, *messages, onto=self.head or self.base)
-        self.merge = commit(f"{ref}/merge", self.files, "Merge", onto=self.base, merge=self.head)
-        return self.trigger(by="stranger" if self.fork else "writer")
+        onto, changes = (self.base, self.files) if force else (self.head or self.base, files)
+        ref = f"refs/pull/{self.number}/head"
+        self.head = self.project.commit(ref, changes, *messages, onto=onto)
+        self.pushed_to(self.branch, self.head)
+        if force:
+            self._record("head_ref_force_pushed", self.owner, at=self.pushes[-1]["timestamp"])
+            for review in self.reviews:
+                if review["state"] == "APPROVED":
+                    review["commit_id"] = self.head
+        if not stale:
+            self.remerge()
+        return self.trigger(by=self.owner if self.fork else "writer")
+
+    def pushed_to(self, branch, commit):
+        push = {"ref": f"refs/heads/{branch}", "after": commit, "timestamp": self.project.tick()}
+        self.pushes.append(push)
+
+    def remerge(self):
+        ref = f"refs/pull/{self.number}/merge"
+        self.merge = self.project.commit(ref, self.files, "Merge", onto=self.base, merge=self.head)
+
+    def close(self, merge=False):
+        self.state = "closed"
+        if merge:
+            self.merged_as = self.project.commit("main", self.files, "Merge", merge=self.head)
+        return self.trigger("closed")
+
+    def reopen(self):
+        self.state = "open"
+        self._record("reopened", self.owner)
+        return self.trigger("reopened", self.owner)
+
+    def _record(self, event, by, at=None, **details):
+        when = at or self.project.tick()
+        self.events.append({"event": event, "actor": {"login": by}, "created_at": when, **details})
 
     def label(self, name, by="writer"):
         self.labels.append(name)
-        self.events.append({"event": "labeled", "actor": {"login": by}, "label": {"name": name}})
+        self._record("labeled", by, label={"name": name})
         return self.trigger("labeled", by, label={"name": name})
 
     def unlabel(self, name, by="writer"):
         self.labels.remove(name)
-        self.events.append({"event": "unlabeled", "actor": {"login": by}, "label": {"name": name}})
+        self._record("unlabeled", by, label={"name": name})
         return self.trigger("unlabeled", by, label={"name": name})
 
     def comment(self, body, by="writer"):
         comment = {
             "id": self.number * 100_000 + len(self.comments),
             "body": body,
+            "created_at": self.project.tick(),
             "user": {"login": by, "type": "User"},
             "author_association": "COLLABORATOR" if by in self.project.roles else "NONE",
         }
@@ -191,22 +258,30 @@ class Pull:
         return self.project.trigger("issue_comment", payload, by)
 
     def review(self, state="APPROVED", by="writer"):
-        self.reviews.append({"user": {"login": by}, "state": state, "commit_id": self.head})
+        review = {"user": {"login": by}, "state": state, "commit_id": self.head}
+        self.reviews.append(review | {"submitted_at": self.project.tick()})
         review = self.reviews[-1] | {"state": state.lower()}
         trigger = self.trigger("submitted", by, "pull_request_review", review=review)
         return self.after(trigger) if self.fork else trigger
 
+    def relayed(self, trigger):
+        """What a fork's push or label starts where `pull_request_target` is blocked."""
+        return self.after(replace(trigger, name="pull_request"))
+
     def after(self, trigger):
-        """The `workflow_run` that follows a run; GitHub lists no pull request of a fork in it."""
+        """The `workflow_run` that follows a run. GitHub lists no pull request of a fork in it,
+        and after a review it names the base repository."""
+        by = trigger.payload["sender"]["login"]
+        side = "base" if trigger.name == "pull_request_review" else "head"
         run = {
+            "actor": {"login": by},
             "event": trigger.name,
             "conclusion": "success",
             "head_sha": self.head,
             "head_branch": self.branch,
-            "head_repository": self.document()["head"]["repo"],
+            "head_repository": self.document()[side]["repo"],
             "pull_requests": [] if self.fork else [{"number": self.number}],
         }
-        by = trigger.payload["sender"]["login"]
         return self.project.trigger(
             "workflow_run", {"action": "completed", "workflow_run": run}, by
         )

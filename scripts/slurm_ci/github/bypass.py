@@ -1,7 +1,8 @@
 """`skip-ci` labels and `/skip-ci` comments, and whether their authors may use them."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 from slurm_ci.config.github import Bypass
 from slurm_ci.github.api import Api, text
@@ -33,16 +34,23 @@ def from_labels(api: Api, pr: int, labels: Sequence[str]) -> Iterator[Skip]:
 
 
 def from_comments(api: Api, pr: int) -> Iterator[Skip]:
+    comments = api.each(f"issues/{pr}/comments")
+    for comment in credible(one for one in comments if commanded(text(one, "body"))):
+        for name in commanded(text(comment, "body")):
+            yield Skip(name, text(comment, "user.login"), "comment")
+
+
+def credible(comments: Iterable[Any]) -> Iterator[Any]:
+    """The comments whose authors are worth a look-up."""
     strangers: set[str] = set()
-    for comment in api.each(f"issues/{pr}/comments"):
+    for comment in comments:
         who = text(comment, "user.login")
-        names = commanded(text(comment, "body"))
-        if names and text(comment, "author_association") not in ("OWNER", "MEMBER", "COLLABORATOR"):
+        if text(comment, "author_association") not in ("OWNER", "MEMBER", "COLLABORATOR"):
             # Private members of an organization look like strangers, so some are looked up.
             if who not in strangers and len(strangers) >= MOST_AUTHORS:
                 continue
             strangers.add(who)
-        yield from (Skip(name, who, "comment") for name in names)
+        yield comment
 
 
 def may_bypass(api: Api, settings: Bypass, login: str) -> bool:

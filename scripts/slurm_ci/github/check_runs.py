@@ -11,6 +11,7 @@ from slurm_ci.github.posting import Post, State, Step
 from slurm_ci.result import JobResult, Verdict
 
 ANNOTATIONS_PER_REQUEST = 50
+SUMMARY_BYTES = 65_000
 # A large matrix that a change does not touch must still be a quick pass.
 MOST_SKIPPED = 20
 _PROGRESS = ("", "queued", "in_progress")
@@ -129,6 +130,10 @@ class CheckRuns:
         self._state["checks"] = self._state["checks"] | {name: [*one] for name, one in sent.items()}
 
 
+def run_link(url: str) -> str:
+    return f"[The workflow run]({url}) has the log and the results."
+
+
 def _hash(value: str) -> str:
     return hashlib.sha256(value.encode(errors="replace")).hexdigest()[:16]
 
@@ -140,9 +145,11 @@ def _external_id(post: Post, job: JobResult) -> str:
 def _body(post: Post, job: JobResult, stage: str, annotate: bool) -> dict[str, Any]:
     from slurm_ci.report import annotations, markdown
 
+    # GitHub ignores `details_url` in the check runs of GITHUB_TOKEN.
+    link = f"\n\n{run_link(post.url)}"
     output: dict[str, Any] = {
         "title": markdown.job_title(job, post.out),
-        "summary": markdown.job_summary(job, post.out),
+        "summary": markdown.job_summary(job, post.out, SUMMARY_BYTES - len(link.encode())) + link,
     }
     body: dict[str, Any] = {"status": stage, "details_url": post.url, "output": output}
     if job.attempts and job.attempts[0].started:

@@ -1,13 +1,14 @@
-"""Puts the commit under test in the workspace, on events that check out the default branch."""
+"""Puts the commit under test in the workspace, where actions/checkout left another."""
 
 import base64
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path, PurePosixPath
 from urllib.parse import urlsplit
 
 from slurm_ci.errors import ConfigError, ServiceError
 from slurm_ci.git import Git, GitFailed
+from slurm_ci.github.api import Api, dig, text
 from slurm_ci.github.event import Event
 
 _SYMLINK = "120000"
@@ -24,13 +25,12 @@ def check_out(
         git = Git(Path(git.run("rev-parse", "--show-toplevel")).resolve(), git.env)
         before = git.run("rev-parse", "HEAD")
         if not git.has(event.ref):
-            depth = ["--depth=1"] if git.shallow else []
-            git.run("fetch", "--no-tags", "--no-recurse-submodules", *depth, "origin", event.ref)
+            _fetch(git, event.ref)
         if event.fork and out is not None:
             _refuse_planted_results(git, event.ref, out)
         try:
             if before != event.ref:
-                _switch(git, event)
+                _switch(git, event.ref, event.fork)
             if event.fork:
                 _refuse_new_ways_out(git, env.get("GITHUB_SHA", ""))
         except (GitFailed, ConfigError):
@@ -45,6 +45,40 @@ def check_out(
     verify(repository, event.ref)
 
 
+def holds_stale_merge(env: Mapping[str, str], repository: Path, event: Event) -> bool:
+    """GitHub makes trial merges in the background, and none on a conflict. Then GITHUB_SHA is
+    the merge of an earlier head."""
+    head = event.source.commit
+    if not event.source.pr or event.ref == head:
+        return False
+    git = Git(repository, env)
+    if workspace := git.ask("rev-parse", "HEAD"):
+        return workspace == event.ref and head not in _parents(git, event.ref)
+    # Without git, actions/checkout downloads an archive.
+    merge = Api(env, event.source.repository).get(f"git/commits/{event.ref}")
+    return head not in (text(parent, "sha") for parent in dig(merge, "parents") or ())
+
+
+def replace_stale_merge(env: Mapping[str, str], repository: Path, event: Event) -> str:
+    """Check out the head's trial merge if there is one by now, and else the head. Returns which."""
+    git, commit = Git(repository, with_token(env)), event.source.commit
+    try:
+        merge_ref = f"refs/pull/{event.source.pr}/merge"
+        if git.run("ls-remote", "origin", merge_ref):
+            _fetch(git, merge_ref)
+            if commit in _parents(git, "FETCH_HEAD"):
+                commit = git.run("rev-parse", "FETCH_HEAD")
+        if not git.has(commit):
+            _fetch(git, commit)
+        _switch(git, commit, fork=False)
+    except GitFailed as error:
+        raise ServiceError(
+            f"GitHub's trial merge {event.ref[:7]} lacks the head {event.source.commit[:7]}, and "
+            f"that cannot be checked out; push again. {error}"
+        ) from None
+    return commit
+
+
 def verify(repository: Path, commit: str) -> None:
     head = Git(repository, os.environ).ask("rev-parse", "HEAD")
     if head != commit:
@@ -55,18 +89,24 @@ def verify(repository: Path, commit: str) -> None:
 
 
 def with_token(env: Mapping[str, str]) -> Mapping[str, str]:
+    return _authorized(env, env.get("GITHUB_TOKEN", ""), [f"{_server(env)}/"])
+
+
+def _server(env: Mapping[str, str]) -> str:
+    return env.get("GITHUB_SERVER_URL", "").rstrip("/") or "https://github.com"
+
+
+def _authorized(env: Mapping[str, str], token: str, urls: Iterable[str]) -> Mapping[str, str]:
     """The token reaches git through its environment, and so neither `ps` nor `.git/config`."""
-    token = env.get("GITHUB_TOKEN", "").strip()
-    if not token:
+    if not token.strip():
         return env
-    server = env.get("GITHUB_SERVER_URL", "").rstrip("/") or "https://github.com"
-    secret = base64.b64encode(f"x-access-token:{token}".encode()).decode()
-    settings = [
-        # The empty value drops a header that actions/checkout left; GitHub refuses two.
-        (f"http.{server}/.extraheader", ""),
-        (f"http.{server}/.extraheader", f"Authorization: Basic {secret}"),
-        (f"url.{server}/.insteadOf", f"git@{urlsplit(server).hostname}:"),
-    ]
+    server = _server(env)
+    secret = base64.b64encode(f"x-access-token:{token.strip()}".encode()).decode()
+    settings = [(f"url.{server}/.insteadOf", f"git@{urlsplit(server).hostname}:")]
+    for url in urls:
+        # The empty value drops a header that is set already; GitHub refuses two.
+        settings.append((f"http.{url}.extraheader", ""))
+        settings.append((f"http.{url}.extraheader", f"Authorization: Basic {secret}"))
     first = int(env.get("GIT_CONFIG_COUNT") or 0)
     added = {"GIT_CONFIG_COUNT": str(first + len(settings))}
     for index, (key, value) in enumerate(settings, first):
@@ -74,15 +114,37 @@ def with_token(env: Mapping[str, str]) -> Mapping[str, str]:
     return {**env, **added}
 
 
-def _switch(git: Git, event: Event) -> None:
+def _fetch(git: Git, what: str) -> None:
+    depth = ["--depth=1"] if git.shallow else []
+    git.run("fetch", "--no-tags", "--no-recurse-submodules", *depth, "origin", what)
+
+
+def _parents(git: Git, commit: str) -> list[str]:
+    """From the object itself: in a shallow clone, `git log` shows none."""
+    header = git.run("cat-file", "commit", commit).partition("\n\n")[0]
+    return [line.split()[1] for line in header.split("\n") if line.startswith("parent ")]
+
+
+def _switch(git: Git, commit: str, fork: bool) -> None:
     submodules = any(line[0] != "-" for line in git.run("submodule", "status").splitlines())
-    if event.fork:
-        # A fork names its submodules' URLs; ssh and file ones would use the runner's own access.
-        git = Git(git.folder, {**git.env, "GIT_ALLOW_PROTOCOL": "https"})
-    git.run("checkout", "--quiet", "--no-recurse-submodules", "--detach", event.ref)
+    env = _for_submodules(git, fork)
+    git.run("checkout", "--quiet", "--no-recurse-submodules", "--detach", commit)
     if submodules:
+        git = Git(git.folder, env)
         git.run("submodule", "sync", "--recursive")
         git.run("submodule", "update", "--init", "--recursive", "--checkout")
+
+
+def _for_submodules(git: Git, fork: bool) -> Mapping[str, str]:
+    """Call this before the switch: it reads the submodules that are trusted."""
+    token, server = git.env.get("SLURM_CI_CHECKOUT_TOKEN", ""), f"{_server(git.env)}/"
+    if not fork:
+        return _authorized(git.env, token, [server])
+    # A fork names its submodules' URLs. It must not aim the token at other private repositories,
+    # and ssh and file URLs would use the runner's own access.
+    known = git.run("submodule", "foreach", "--quiet", "--recursive", "git remote get-url origin")
+    urls = [url for url in known.splitlines() if url.startswith(server)]
+    return {**_authorized(git.env, token, urls), "GIT_ALLOW_PROTOCOL": urlsplit(server).scheme}
 
 
 def _entries(listing: str) -> dict[str, list[str]]:

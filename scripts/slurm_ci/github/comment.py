@@ -46,9 +46,10 @@ class Comment:
         shown = text(ours, "body").partition("\n")[0].strip()
         if ours is None:
             # Only a new comment notifies anyone, so it waits until there is something to say.
-            if post.final and (result.verdict is not Verdict.PASSED or _tells(post)):
+            news = post.final and (result.verdict is not Verdict.PASSED or _tells(post))
+            if news and _is_of_the_head(post):
                 post.api.send("POST", f"issues/{result.source.pr}/comments", {"body": body})
-        elif not post.is_behind(shown) and not (pending and shown == ended):
+        elif not (post.is_behind(shown) or (pending and shown == ended)) and _is_of_the_head(post):
             post.api.send("PATCH", f"issues/comments/{ours['id']}", {"body": body})
         self._state["comment"] = digest
 
@@ -60,6 +61,12 @@ class Comment:
         if marked and not ours and (login := _own_login(post)):
             ours = [comment for comment in marked if text(comment, "user.login") == login]
         return ours[0] if ours else None
+
+
+def _is_of_the_head(post: Post) -> bool:
+    """A re-run of an old commit begins later than the head's run, yet has nothing to say of it."""
+    source = post.result.source
+    return text(post.api.get(f"pulls/{source.pr}"), "head.sha") == source.commit
 
 
 def _tells(post: Post) -> bool:

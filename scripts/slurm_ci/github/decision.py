@@ -12,7 +12,7 @@ from pathlib import Path
 from slurm_ci.config.github import GitHubSettings
 from slurm_ci.errors import Cancelled, ServiceError
 from slurm_ci.git import Git
-from slurm_ci.github import bypass, forks, reviews
+from slurm_ci.github import bypass, forks, history, repeats, reviews
 from slurm_ci.github.api import Api, text
 from slurm_ci.github.changes import Changes
 from slurm_ci.github.event import Event, Kind
@@ -39,6 +39,7 @@ def decide(
     name: str = "slurm-ci",
     job: str | None = None,
     level: str | None = None,
+    uses_paths: bool = True,
     warn: Callable[[str], None] = lambda _: None,
 ) -> Decision:
     """For a fork, `settings` must be the base branch's. Each warning is also among the notes."""
@@ -48,18 +49,19 @@ def decide(
     if event.kind is Kind.LOCAL:
         return Decision(request)
 
-    inquiry = _Inquiry(env, repository, event, settings, warn)
+    inquiry = _Inquiry(env, repository, event, settings, name, warn)
     if gate := inquiry.gate():
         return Decision(request, tuple(inquiry.notes), gate)
-    occasion, levels = inquiry.levels()
+    occasion, levels, awaited = inquiry.levels()
     labels = inquiry.labels()
     request = replace(
         request,
         occasion=occasion,
         levels=levels,
-        changed=inquiry.changed(),
+        awaited=awaited,
+        changed=inquiry.changed() if uses_paths else None,
         extra=(*_wishes(labels, "label"), *_wishes(inquiry.trailers(), "commit trailer")),
-        skips=inquiry.skips(labels, name),
+        skips=inquiry.skips(labels),
         passed_elsewhere=forks.runner_jobs_passed(env) if event.fork else None,
     )
     return Decision(request, tuple(inquiry.notes))
@@ -79,17 +81,29 @@ class _Inquiry:
         repository: Path,
         event: Event,
         settings: GitHubSettings,
+        name: str,
         warn: Callable[[str], None],
     ) -> None:
         self._env, self._event, self._settings, self._warn = env, event, settings, warn
         self._api = Api(env, event.source.repository)
-        self._changes = Changes(event, Git(repository, env), self._api)
+        self._name, self._git = name, Git(repository, env)
+        self._changes = Changes(event, self._git, self._api)
         self.notes: list[str] = []
 
     def gate(self) -> Gate | None:
-        event = self._event
-        if event.name == "issue_comment":
+        if self._event.name == "issue_comment":
             self._require_trusted_commenter()
+        # First, so that a stale label comes off whether or not there is a run.
+        gate = self._gate()
+        try:
+            needless = repeats.needless(self._env, self._api, self._event, self._name)
+        except ServiceError as error:
+            self._missed("who asked and what has run", "this event counts as news", error)
+            return gate
+        return Gate(Verdict.SKIPPED, needless) if needless else gate
+
+    def _gate(self) -> Gate | None:
+        event = self._event
         if event.fork:
             admitted = forks.admit(self._env, self._api, event, self._settings.forks, self._warn)
             if isinstance(admitted, Gate):
@@ -122,31 +136,49 @@ class _Inquiry:
             f"fixup commits are left: {listed}{more}; fold them in with git rebase -i --autosquash",
         )
 
-    def levels(self) -> tuple[str, tuple[str, ...] | None]:
+    def levels(self) -> tuple[str, tuple[str, ...] | None, tuple[str, ...]]:
+        """The occasion, its levels, and those that an approval would bring."""
         levels, pr = self._settings.levels, self._event.source.pr
-        if pr and levels.approved not in (None, levels.pull_request):
+        if pr and levels.approved is not None and levels.approved != levels.pull_request:
             try:
-                if reviews.approver(self._api, pr):
-                    return "an approved pull request", levels.approved
+                if any(reviews.approvals(self._api, pr)):
+                    return "an approved pull request", levels.approved, ()
             except ServiceError as error:
                 self._missed("the reviews", "the levels of an approved pull request run too", error)
                 usual = levels.pull_request
-                both = None if usual is None else (*usual, *(levels.approved or ()))
-                return "a pull request that may be approved", both
-        return {
+                both = None if usual is None else (*usual, *levels.approved)
+                return "a pull request that may be approved", both, ()
+            return "a pull request", levels.pull_request, levels.approved
+        occasion, chosen = {
             Kind.PULL_REQUEST: ("a pull request", levels.pull_request),
             Kind.PUSH: ("a push to a work branch", levels.pull_request),
             Kind.MERGED: ("a merge", levels.merged),
             Kind.SCHEDULE: ("a scheduled run", levels.schedule),
             Kind.DISPATCH: ("a manual run", levels.dispatch),
         }[self._event.kind]
+        return occasion, chosen, ()
 
     def changed(self) -> tuple[str, ...] | None:
+        if not self._event.since:
+            return None
         try:
-            return self._changes.files() if self._event.since else None
+            if self._event.kind is Kind.MERGED:
+                return self._changed_since_a_pass()
+            return self._changes.files()
         except ServiceError as error:
             self._missed("the changed files", "`paths` holds no job back", error)
             return None
+
+    def _changed_since_a_pass(self) -> tuple[str, ...] | None:
+        """The commit before may have failed, or lost its run, in a merge queue as on a branch."""
+        event = self._event
+        passed = history.last_passed(self._api, event.since, self._name)
+        if passed is None:
+            self.notes.append("No recent commit has passed, so `paths` holds no job back.")
+            return None
+        if passed != event.since:
+            self.notes.append(f"`paths` counts from {passed[:7]}, the last commit that passed.")
+        return Changes(replace(event, since=passed), self._git, self._api).files()
 
     def labels(self) -> Sequence[str]:
         """As they are now: a re-run replays an old event."""
@@ -168,7 +200,7 @@ class _Inquiry:
             self._missed("the commit message", "its trailers do not count", error)
             return ()
 
-    def skips(self, labels: Sequence[str], call: str) -> tuple[Skip, ...]:
+    def skips(self, labels: Sequence[str]) -> tuple[Skip, ...]:
         api, settings, pr = self._api, self._settings.bypass, self._event.source.pr
         if not pr or not (settings.writers or settings.users):
             return ()
@@ -180,7 +212,7 @@ class _Inquiry:
             try:
                 for skip in dict.fromkeys(wishes):
                     if bypass.may_bypass(api, settings, skip.who):
-                        whole = skip.name in ("all", call)
+                        whole = skip.name in ("all", self._name)
                         skips.append(replace(skip, name=None) if whole else skip)
                     else:
                         # Without the name that was asked for: a stranger wrote that.

@@ -43,7 +43,6 @@ class Event:
     since: str = ""
     """The commit or branch that the change starts from; empty when there is no change."""
     labels: tuple[str, ...] = ()
-    added_label: str = ""
     sender: str = ""
     closed: bool = False
     """Something happened on a pull request that was closed or merged before."""
@@ -65,8 +64,6 @@ def read(env: Mapping[str, str], repository: Path) -> Event:
     name, document = env["GITHUB_EVENT_NAME"], payload(env)
     if name.startswith("pull_request"):
         event = _pull_request(env, dig(document, "pull_request"))
-        if name == "pull_request_target" and text(document, "action") == "labeled":
-            event = replace(event, added_label=text(document, "label.name"))
         if text(document, "action") == "closed" and event.kind is Kind.MERGED:
             event = replace(event, closed=False)
         if name.startswith("pull_request_review"):
@@ -112,6 +109,21 @@ def default_branch(env: Mapping[str, str]) -> str:
     if not named and env.get("GITHUB_EVENT_NAME") == "schedule":
         return env.get("GITHUB_REF", "").removeprefix("refs/heads/")
     return named
+
+
+def why_secrets_are_empty(env: Mapping[str, str]) -> str:
+    """GitHub passes a secret that it withholds, or does not have, as an empty text."""
+    if not on_github(env):
+        return ""
+    if env.get("GITHUB_ACTOR") == "dependabot[bot]":
+        return (
+            "GitHub gives the runs that Dependabot starts no Actions secrets; add the same "
+            "secrets under Settings > Secrets and variables > Dependabot"
+        )
+    return (
+        "GitHub gives an empty text for a secret that is misspelt, that the calling workflow does "
+        "not pass on, or that belongs to an environment which the job does not name"
+    )
 
 
 def payload(env: Mapping[str, str]) -> Any:

@@ -1,15 +1,14 @@
-"""What a pull request from a fork may do. docs/security.md has the reasoning."""
+"""What a pull request from a fork may do. docs/forks.md has the reasoning."""
 
 import base64
 import json
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
 from urllib.parse import quote
 
 from slurm_ci.config.github import Forks
 from slurm_ci.errors import ConfigError, ServiceError
-from slurm_ci.github import reviews
-from slurm_ci.github.api import Api, Refused, dig, text
+from slurm_ci.github.api import Api, Refused, text
+from slurm_ci.github.approvals import COMMAND, Approvals
 from slurm_ci.github.event import Event
 from slurm_ci.plan.selection import Gate
 from slurm_ci.result import Verdict
@@ -17,6 +16,7 @@ from slurm_ci.result import Verdict
 CREDENTIALS = (
     "SLURM_CI_SSH_KEY",
     "SLURM_CI_SECRETS",
+    "SLURM_CI_CHECKOUT_TOKEN",
     "ACTIONS_ID_TOKEN_REQUEST_TOKEN",
     "AWS_SECRET_ACCESS_KEY",
     "SSH_AUTH_SOCK",
@@ -51,7 +51,8 @@ def admit(
         return Gate(
             Verdict.FAILED,
             f"a fork does not run on the {event.name} event; once someone with write access "
-            "approves the commit, it runs in the fork workflow (workflows/fork.yml of slurm-ci)",
+            f"comments `{COMMAND} {commit}`, it runs in the fork workflow "
+            "(workflows/fork.yml of slurm-ci)",
         )
     if runner_only(env) and (held := [name for name in CREDENTIALS if env.get(name)]):
         raise ConfigError(
@@ -64,33 +65,31 @@ def admit(
             return Gate(
                 Verdict.CANCELLED, f"{commit[:7]} is no longer the head of an open pull request"
             )
-        # Only the event that adds the label counts: it names the head at that moment, whereas
-        # a label that is merely there may be older than the last push.
-        labelled = event.added_label.lower() == settings.label.lower()
-        if labelled and api.can_write(event.sender):
-            return event.sender
-        if reviewer := reviews.approver(api, pr, commit):
-            return reviewer
+        approvals, faults = Approvals(api, pull, settings), []
+        for approval in approvals:
+            if not approval.fault:
+                return approval.who
+            faults.append(approval.fault)
     except ServiceError as error:
         return Gate(Verdict.ERROR, f"cannot tell whether {commit[:7]} is approved: {error}")
-    if not runner_only(env):
-        _take_label_off(api, pr, pull, event, settings.label, warn)
+    if approvals.labelled and not runner_only(env):
+        _take_label_off(api, pr, settings.label, warn)
+    why = f" ({faults[-1]})" if faults else ""
     return Gate(
         Verdict.FAILED,
-        f"{commit[:7]} is from a fork and not approved: someone with write access must add the "
-        f"label '{settings.label}' or approve it in a review",
+        f"{commit[:7]} is from a fork and not approved{why}: someone with write access must read "
+        f"it, then comment `{COMMAND} {commit}`, approve it in a review, or add the label "
+        f"'{settings.label}'",
     )
 
 
-def _take_label_off(
-    api: Api, pr: int, pull: Any, event: Event, label: str, warn: Callable[[str], None]
-) -> None:
+def _take_label_off(api: Api, pr: int, label: str, warn: Callable[[str], None]) -> None:
     """A label that stayed on would look like an approval, and could not be added again."""
-    on_now = {text(one, "name").lower() for one in dig(pull, "labels") or ()}
-    if label.lower() in on_now & {name.lower() for name in event.labels}:
-        try:
-            api.send("DELETE", f"issues/{pr}/labels/{quote(label, safe='')}")
-        except ServiceError as error:
+    try:
+        api.send("DELETE", f"issues/{pr}/labels/{quote(label, safe='')}")
+    except ServiceError as error:
+        # Another run may have been quicker.
+        if not (isinstance(error, Refused) and error.status == 404):
             warn(f"the label '{label}' is stale; remove it before you add it again: {error}")
 
 

@@ -28,6 +28,8 @@ class Post:
     started: int
     """When the run began, in milliseconds. Posts carry it, so an older run can stand back."""
     clock: Callable[[], float]
+    awaiting: tuple[str, ...] = ()
+    """The jobs that only an approval will run."""
 
     @functools.cached_property
     def digest(self) -> str:

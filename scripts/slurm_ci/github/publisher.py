@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from slurm_ci.errors import ConfigError
-from slurm_ci.github import forks
+from slurm_ci.github import files, forks, handover
 from slurm_ci.github.api import Api, Limited, Outage, Refused
 from slurm_ci.github.budget import Budget
 from slurm_ci.github.check_runs import CheckRuns
@@ -27,6 +27,9 @@ VERSION = 1
 TRIES_AT_THE_END = 4
 LONGEST_BACKOFF = 60
 POLL = 0.25
+# GitHub gives a cancelled job five minutes in all, and the cleanup and the upload follow us.
+LONGEST_FINISH = 240
+LONGEST_FINISH_WHEN_CANCELLED = 45
 
 
 @dataclass
@@ -74,6 +77,8 @@ class Publisher:
 
     def finish(self, result: Result, out: Path, timeout: float = 300) -> None:
         self._out = out
+        cancelled = result.verdict is Verdict.CANCELLED
+        timeout = min(timeout, LONGEST_FINISH_WHEN_CANCELLED if cancelled else LONGEST_FINISH)
         self._show(result, final=True, deadline=time.monotonic() + timeout)
         self._join(timeout)
         for lane in self._lanes:
@@ -82,6 +87,9 @@ class Publisher:
                 self._warn(
                     f"gave up on {lane.channel.what}{many}: GitHub is slow, down or limiting"
                 )
+        owed = self.owes_status
+        unposted = handover.pack(self._state, result) if owed else ""
+        files.write_outputs(self._env, {"posted": str(not owed).lower(), "unposted": unposted})
 
     def close(self, timeout: float = 10) -> None:
         """Sends what can go at once, and leaves the rest to the next stage."""
@@ -115,9 +123,10 @@ class Publisher:
                 out=self._out,
                 final=final,
                 title=f"{result.name} ({side})" if side else result.name,
-                url=_run_url(self._env) if on_github(self._env) else self._state["url"],
+                url=run_url(self._env) if on_github(self._env) else self._state["url"],
                 started=self._state["started"],
                 clock=self._clock,
+                awaiting=tuple(self._state.get("awaiting", ())),
             )
             self._deadline = deadline
             if final:
@@ -196,6 +205,8 @@ class Publisher:
         except Refused as error:
             lane.closed = True
             hint = f"; the job needs `{channel.permission}`" if error.status in (403, 404) else ""
+            if error.status == 401:
+                hint = "; a job's GITHUB_TOKEN lasts at most 24 hours"
             self._warn(f"could not post {channel.what}: {error}{hint}")
         self._budget.spend(step, self._clock())
 
@@ -223,11 +234,11 @@ def _begin(env: Mapping[str, str], now: float, plan: Plan | None) -> State:
         "enabled": True,
         "event": event,
         "started": int(now * 1000),
-        "url": _run_url(env),
+        "url": run_url(env),
         "awaiting": list(plan.awaiting) if plan else [],
     }
 
 
-def _run_url(env: Mapping[str, str]) -> str:
+def run_url(env: Mapping[str, str]) -> str:
     server = env.get("GITHUB_SERVER_URL", "").rstrip("/") or "https://github.com"
     return f"{server}/{env.get('GITHUB_REPOSITORY')}/actions/runs/{env.get('GITHUB_RUN_ID', '')}"

@@ -1,10 +1,13 @@
 """Who has approved a pull request."""
 
+from collections.abc import Iterator
+from typing import Any
+
 from slurm_ci.github.api import Api, text
 
 
-def approver(api: Api, pr: int, commit: str | None = None) -> str | None:
-    """Someone with write access whose last word is an approval; of `commit`, if one is given."""
+def approvals(api: Api, pr: int, commit: str | None = None) -> Iterator[Any]:
+    """The approvals that are the last word of someone with write access; of `commit`, if given."""
     last = {
         text(review, "user.login"): review
         for review in api.each(f"pulls/{pr}/reviews")
@@ -14,5 +17,4 @@ def approver(api: Api, pr: int, commit: str | None = None) -> str | None:
     for login, review in last.items():
         approved = text(review, "state") == "APPROVED"
         if approved and commit in (None, text(review, "commit_id")) and api.can_write(login):
-            return login
-    return None
+            yield review

@@ -4,11 +4,13 @@ from collections import Counter
 from collections.abc import Iterator
 from functools import partial
 
+from slurm_ci.github import history
 from slurm_ci.github.api import text
 from slurm_ci.github.posting import Post, State, Step
 from slurm_ci.result import Result, Verdict
 
 DESCRIPTION_LENGTH = 140
+RUNNING = "Running"
 _STATES = {
     Verdict.PASSED: "success",
     Verdict.SKIPPED: "success",
@@ -29,39 +31,60 @@ class CommitStatus:
 
     def due(self, post: Post) -> Iterator[Step]:
         sent = self._state["status"]
-        wanted = ["pending", "Running"]
+        wanted = ["pending", RUNNING]
         if post.final:
-            wanted = [_STATES[post.result.verdict], _describe(post.result)]
+            wanted = _conclusion(post)
         settled = sent and sent[0] != "pending" and wanted[0] == "pending"
         if sent is None or (post.final and sent != wanted and not settled):
             yield Step(partial(self._send, post, *wanted))
 
     def _send(self, post: Post, state: str, description: str) -> None:
-        commit = post.result.source.commit
-        statuses = post.api.each(f"commits/{commit}/status", "statuses")
-        ours = (one for one in statuses if text(one, "context").lower() == post.title.lower())
-        shown = next(ours, None)
-        url = text(shown, "target_url")
-        # Another collector may have finished this run already.
-        finished = url.endswith(post.stamp) and text(shown, "state") != "pending"
-        if not post.is_behind(url) and not (finished and state == "pending"):
+        source = post.result.source
+        shown = history.shown(post.api, source.commit, post.title)
+        if shown is None or _may_replace(post, state, shown):
+            # With no jobs, a gate was shut.
+            unfinished = bool(post.awaiting) or not post.result.jobs
             body = {
                 "state": state,
                 "context": post.title,
                 "description": description,
-                "target_url": f"{post.url}#{post.stamp}",
+                "target_url": post.url + history.fragment(source.pr, unfinished, post.stamp),
             }
-            post.api.send("POST", f"statuses/{commit}", body)
+            post.api.send("POST", f"statuses/{source.commit}", body)
         self._state["status"] = [state, description]
+
+
+def _may_replace(post: Post, state: str, shown: history.Shown) -> bool:
+    source = post.result.source
+    # One commit can be both a merge and the head of a pull request, whose status is required.
+    if source.pr is None and shown.pr is not None:
+        pull = post.api.get(f"pulls/{shown.pr}")
+        required = text(pull, "state") == "open" and text(pull, "head.sha") == source.commit
+        return not required or state == "failure"
+    if source.pr is not None and shown.pr is None:
+        return True
+    # Another collector may have finished this run already.
+    finished = shown.url.endswith(post.stamp) and shown.state != "pending"
+    return not post.is_behind(shown.url) and not (finished and state == "pending")
+
+
+def _conclusion(post: Post) -> list[str]:
+    state = _STATES[post.result.verdict]
+    # Auto-merge fires as soon as the approval comes, before any run that it starts.
+    if state == "success" and post.awaiting:
+        return ["pending", _fitted(f"Passed so far; an approval runs {', '.join(post.awaiting)}")]
+    return [state, _fitted(_describe(post.result))]
 
 
 def _describe(result: Result) -> str:
     counts = Counter(job.verdict for job in result.jobs)
     tally = ", ".join(f"{counts[verdict]} {verdict}" for verdict in Verdict if counts[verdict])
     if result.verdict is Verdict.PENDING:
-        said = f"Waiting to be collected: run {result.run_id}"
-    else:
-        said = result.reason or tally or result.verdict
+        return f"Waiting to be collected: run {result.run_id}"
+    return result.reason or tally or result.verdict
+
+
+def _fitted(said: str) -> str:
     # GitHub refuses characters of four bytes here.
     said = "".join(
         c if c.isprintable() and ord(c) < 0x10000 else "?" for c in " ".join(said.split())

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from slurm_ci.config import load
@@ -13,6 +13,9 @@ from slurm_ci.errors import ConfigError
 from slurm_ci.github import checkout, decision, event, forks
 from slurm_ci.plan import build, images, selection
 from slurm_ci.plan.model import Plan
+from slurm_ci.result import Source, Verdict
+
+_NO_TRIAL_MERGE = "GitHub's trial merge was of another commit, so the head itself is tested."
 
 
 @dataclass(frozen=True)
@@ -49,19 +52,33 @@ def make(
     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,59}", wishes.name):
         raise ConfigError(f"--name {wishes.name!r}: use up to 60 letters, digits and . _ -")
     happened = event.read(env, repository)
+    if happened.closed:
+        return _no_run(wishes, happened, "the pull request is closed")
+    notes: tuple[str, ...] = ()
     if happened.fork:
         path = os.path.relpath(wishes.config, repository)
         trusted = load.from_text(forks.base_config(env, happened, path), f"{path} (base branch)")
     else:
         checkout.check_out(env, repository, happened)
+        if checkout.holds_stale_merge(env, repository, happened):
+            happened = replace(
+                happened, ref=checkout.replace_stale_merge(env, repository, happened)
+            )
+            if happened.ref == happened.source.commit:
+                notes = (_NO_TRIAL_MERGE,)
         trusted = load.load(wishes.config)
+    pushed = happened.kind is event.Kind.PUSH
+    happened = event.with_merged_branches(happened, trusted.settings.merged_branches)
     decided = decision.decide(
         *(env, repository, happened, trusted.settings),
         name=wishes.name,
         job=wishes.job or None,
         level=wishes.level or None,
+        uses_paths=happened.fork or _uses_paths(trusted),
         warn=warn,
     )
+    if decided.gate and decided.gate.verdict is Verdict.SKIPPED:
+        return _no_run(wishes, happened, decided.gate.reason)
     empty = Plan(
         name=wishes.name,
         source=happened.source,
@@ -69,7 +86,8 @@ def make(
         tested=happened.ref,
         since=happened.since or happened.source.base_commit,
         fork=happened.fork,
-        notes=decided.notes,
+        merge=pushed and happened.kind is event.Kind.MERGED,
+        notes=(*notes, *decided.notes),
     )
     if decided.gate:
         return Planned(empty, decided.gate)
@@ -77,10 +95,28 @@ def make(
     if happened.fork:
         checkout.check_out(env, repository, happened, wishes.out)
         config = load.load_untrusted(wishes.config, trusted)
+    on_sandbox = env.get("SLURM_CI_STAGES_ON_SANDBOX") == "true"
+    if on_sandbox:
+        stand_in = Cluster.model_construct(root="/ROOT")
     if stand_in and config.settings.cluster is None:
         config = Config(config.settings.model_copy(update={"cluster": stand_in}), config.top)
     plan, gate = _filled(empty, config, repository, decided.request, wishes.rebuild)
+    if on_sandbox and any(task.job.where != "runner" for task in plan.selected):
+        from slurm_ci.pipeline import sandboxed
+        from slurm_ci.sandbox import kept
+
+        plan = sandboxed.plan(kept.up(), plan)
     return Planned(plan, gate)
+
+
+def _no_run(wishes: Wishes, happened: event.Event, reason: str) -> Planned:
+    """With no commit, nothing is posted."""
+    plan = Plan(name=wishes.name, source=Source(repository=happened.source.repository))
+    return Planned(plan, selection.Gate(Verdict.SKIPPED, reason))
+
+
+def _uses_paths(config: Config) -> bool:
+    return any("paths" in job for job in (config.settings.defaults, *config.settings.jobs.values()))
 
 
 def _filled(
@@ -94,6 +130,10 @@ def _filled(
         for t in tasks
     ]
     chosen = selection.select(candidates, request)
+    awaiting = selection.awaiting(candidates, request)
+    notes = (*empty.notes, *chosen.notes)
+    if awaiting:
+        notes += ("The commit status stays pending until an approval has run its levels.",)
     for index, task in enumerate(tasks):
         choice = chosen.choices[task.name]
         runs = choice.runs and chosen.gate is None
@@ -115,7 +155,8 @@ def _filled(
                 for name, image in settings.images.items()
             },
             "tasks": tuple(images.with_builds(config, tasks)),
-            "notes": (*empty.notes, *chosen.notes),
+            "notes": notes,
+            "awaiting": awaiting,
         }
     )
     if plan.fork:

@@ -4,7 +4,7 @@ import difflib
 import functools
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from slurm_ci.config.github import compile_glob
@@ -43,7 +43,7 @@ class Skip:
 
 @dataclass(frozen=True)
 class Gate:
-    """Why nothing may run, although the run does not pass."""
+    """Why nothing may run. With the verdict `skipped`, the event called for no run."""
 
     verdict: Verdict
     reason: str
@@ -64,6 +64,8 @@ class Request:
     runner_only: bool = False
     passed_elsewhere: frozenset[str] | None = None
     """Set when runner jobs must not run here: those that passed in another GitHub job."""
+    awaited: tuple[str, ...] = ()
+    """The levels that an approval would run, while there is none."""
 
 
 @dataclass(frozen=True)
@@ -113,6 +115,16 @@ def select(candidates: Sequence[Candidate], request: Request) -> Selection:
         needs = _nearest(jobs, name, running)
         choices[name] = Choice(True, choices[name].reason, needs)
     return Selection(choices, notes, gate)
+
+
+def awaiting(candidates: Sequence[Candidate], request: Request) -> tuple[str, ...]:
+    """The jobs that an approval would add."""
+    if not request.awaited:
+        return ()
+    whole = replace(request, runner_only=False, passed_elsewhere=None)
+    now = select(candidates, whole).choices
+    later = select(candidates, replace(whole, levels=request.awaited)).choices
+    return tuple(name for name in later if later[name].runs and not now[name].runs)
 
 
 def touches(globs: Sequence[str], path: str) -> bool:

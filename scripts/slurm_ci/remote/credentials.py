@@ -8,6 +8,7 @@ from pathlib import Path
 import paramiko
 
 from slurm_ci.errors import ConfigError
+from slurm_ci.github.event import why_secrets_are_empty
 
 _USUAL_FILES = ("id_ed25519", "id_ecdsa", "id_rsa")
 
@@ -79,10 +80,20 @@ class Credentials:
         if text := env.get("SLURM_CI_SSH_KEY", "").strip():
             certificate = env.get("SLURM_CI_SSH_CERTIFICATE", "")
             self._given = parse_key(text, self._passphrase, certificate, "SLURM_CI_SSH_KEY")
+        elif (why := why_secrets_are_empty(env)) and not self._runner_has_keys():
+            raise ConfigError(f"the secret `ssh-key` (SLURM_CI_SSH_KEY) arrived empty. {why}")
+
+    def _runner_has_keys(self) -> bool:
+        files = (self._folder / name for name in (*_USUAL_FILES, "config"))
+        return bool(self._env.get("SSH_AUTH_SOCK")) or any(path.is_file() for path in files)
 
     @property
     def source(self) -> str:
-        return "SLURM_CI_SSH_KEY" if self._given else "ssh-agent or ~/.ssh"
+        if self._given:
+            return "SLURM_CI_SSH_KEY"
+        if why := why_secrets_are_empty(self._env):
+            return f"ssh-agent or ~/.ssh (the secret `ssh-key` arrived empty: {why})"
+        return "ssh-agent or ~/.ssh"
 
     def ssh_config(self, host: str) -> paramiko.SSHConfigDict:
         """A person's aliases. With a key in the environment, the config alone decides."""
@@ -121,4 +132,6 @@ class Credentials:
             return text, secret
         paths = [self._folder / "known_hosts", Path("/etc/ssh/ssh_known_hosts")]
         text = "\n".join(path.read_text(errors="replace") for path in paths if path.is_file())
+        if why := why_secrets_are_empty(self._env):
+            return text, f"{secret}, which arrived empty ({why})"
         return text, secret if self._given else "~/.ssh/known_hosts"

@@ -38,7 +38,8 @@ def test_approved_levels_follow_the_writers_last_word(project, decided):
     def levels(trigger):
         return decided(trigger, LEVELS).request.levels
 
-    assert levels(pull.review(by="stranger")) == ("P",)
+    pull.review(by="stranger")
+    assert levels(pull.trigger()) == ("P",)
     assert levels(pull.review(by="maintainer")) == ("A",)
     assert levels(pull.review("COMMENTED", by="maintainer")) == ("A",)
     assert levels(pull.push({"a": "2"})) == ("A",)
@@ -59,12 +60,12 @@ def test_a_work_branch_is_judged_by_all_that_it_changes(project, decided, shallo
     project.push("work/x", {"src/a.py": "1"})
     changed = decided(project.push("work/x", {"docs/a.md": "1"}), shallow=shallow).request.changed
     assert sorted(changed) == ["docs/a.md", "src/a.py"]
-    assert decided(project.push("main", {"b": "1"}), shallow=shallow).request.changed == ("b",)
 
 
-def test_a_forced_push_runs_everything(project, decided):
+def test_a_forced_push_runs_everything(project, github, decided):
     start = project.resolve("main")
-    project.push("main", {"src/a.py": "1"})
+    dropped = project.push("main", {"src/a.py": "1"}).sha
+    github.create_status(dropped, {"state": "success", "context": "slurm-ci"})
     decision = decided(project.push("main", {"docs/a.md": "1"}, onto=start))
     assert decision.request.changed is None
     assert "rewritten" in decision.notes[0]

@@ -41,8 +41,17 @@ def test_a_deleted_fork_is_still_a_fork(project, event_of):
 
 def test_a_reviews_run_finds_the_fork_although_it_names_the_base_repository(project, event_of):
     trigger = project.open({"a": "1"}, fork=True).review()
-    trigger.payload["workflow_run"]["head_repository"] = {"full_name": project.name}
+    assert trigger.payload["workflow_run"]["head_repository"]["full_name"] == project.name
     assert event_of(trigger).fork
+
+
+@pytest.mark.parametrize("fork", [False, True])
+def test_workflow_run_is_not_taken_for_a_copy_of_its_pull_request(project, event_of, fork):
+    pull = project.open({"a": "1"}, fork=fork)
+    project.open({}, fork=True, owner="copier").head = pull.head
+    review = pull.review() if fork else pull.after(pull.review())
+    for trigger in (pull.relayed(pull.trigger()), review):
+        assert event_of(trigger).source.pr == pull.number
 
 
 def test_workflow_run_without_its_pull_request_runs_nothing(project, github, event_of):
@@ -54,7 +63,7 @@ def test_workflow_run_without_its_pull_request_runs_nothing(project, github, eve
     github.fail()
     with pytest.raises(ServiceError, match="502"):
         event_of(trigger)
-    trigger.payload["workflow_run"]["event"] = "push"
+    trigger.payload["workflow_run"] |= {"event": "push", "head_repository": {"full_name": "a/b"}}
     with pytest.raises(ConfigError, match="another repository"):
         event_of(trigger)
 

@@ -42,7 +42,17 @@ def test_a_writers_label_or_review_approves(pull, decided, token):
         lambda pull: pull.label("ok-to-test-later"),
         lambda pull: pull.label("skip-ci: all"),
         lambda pull: pull.comment("/skip-ci all"),
-        lambda pull: pull.review(by="stranger"),
+        lambda pull: [pull.review(by="stranger"), pull.trigger()][-1],
+        lambda pull: pull.comment("/ok-to-test"),
+        lambda pull: pull.comment(f"/ok-to-test {pull.base}"),
+        lambda pull: pull.comment(f"/ok-to-test {pull.head[:6]}"),
+        lambda pull: pull.comment(f"> /ok-to-test {pull.head}"),
+        lambda pull: pull.comment(f"Do not\n/ok-to-test {pull.head}"),
+        lambda pull: [pull.comment(f"/ok-to-test {pull.head}", "stranger"), pull.trigger()][-1],
+        lambda pull: [pull.comment(f"/ok-to-test {pull.head}"), pull.push({"a": "1"})][0],
+        lambda pull: [pull.review(), pull.push({"a": "1"}, force=True)][-1],
+        lambda pull: [pull.review(), pull.push({}, force=True), pull.review("COMMENTED")][-1],
+        lambda pull: [pull.label("ok-to-test"), pull.close(), pull.reopen()][-1],
         lambda pull: pull.review("COMMENTED"),
         lambda pull: [pull.review(), pull.review("CHANGES_REQUESTED")][0],
         lambda pull: [pull.review(), pull.reviews[0].update(state="DISMISSED")][0],
@@ -57,6 +67,60 @@ def test_nothing_else_approves(pull, decided, happens):
     gate = decided(happens(pull)).gate
     assert gate.verdict is Verdict.FAILED
     assert f"{pull.head[:7]} is from a fork and not approved" in gate.reason
+
+
+@pytest.mark.parametrize("form", ["{}", " `{}` \r\nThanks!"])
+def test_a_comment_that_names_the_whole_commit_approves_at_once(project, pull, decided, form):
+    project.pause = 0
+    assert decided(pull.comment("/ok-to-test " + form.format(pull.head.upper()))).gate is None
+
+
+@pytest.mark.parametrize("private", [False, True])
+@pytest.mark.parametrize("force", [False, True])
+@pytest.mark.parametrize(
+    "approve",
+    [
+        lambda pull: pull.label("ok-to-test"),
+        lambda pull: pull.comment(f"/ok-to-test {pull.head:.7}"),
+    ],
+    ids=["label", "abbreviation"],
+)
+def test_what_names_no_whole_commit_does_not_approve_a_fresh_head(
+    project, pull, decided, private, force, approve
+):
+    project.private_forks = private
+    pull.push({"train.py": "not read"}, force=force)
+    project.pause = 299
+    assert "came only 299 s after the last push" in decided(approve(pull)).gate.reason
+    # Time does not make it good later.
+    project.pause = 600
+    assert decided(pull.label("docs")).gate
+    assert decided(approve(pull)).gate is None
+
+
+def test_the_labels_delay_comes_from_the_settings(project, pull, decided):
+    project.pause = 20
+    assert not decided(pull.label("ok-to-test"), {"forks": {"label-delay": "15s"}}).gate
+
+
+def test_a_review_must_be_newer_than_the_push_by_githubs_clock(project, pull, decided):
+    pull.push({"a": "1"}, force=True)
+    project.pause = 0
+    assert "not newer than the last push" in decided(pull.review()).gate.reason
+    project.pause = 1
+    assert decided(pull.review()).gate is None
+
+
+def test_a_label_outlasts_its_event_and_pushes_to_the_forks_other_branches(pull, decided):
+    pull.label("ok-to-test")
+    pull.pushed_to("other", pull.base)
+    assert decided(pull.relayed(pull.label("ci-level: L1"))).gate is None
+
+
+def test_with_no_time_for_the_push_only_a_named_commit_counts(project, pull, decided):
+    project.private_forks, pull.pushes[-1]["timestamp"] = True, None
+    assert decided(pull.label("ok-to-test")).gate and decided(pull.review()).gate
+    assert decided(pull.comment(f"/ok-to-test {pull.head}")).gate is None
 
 
 def test_the_label_comes_from_the_settings(pull, decided):
@@ -80,7 +144,7 @@ def test_an_approved_fork_still_does_not_run_on_its_own_event(pull, decided):
     assert "fork workflow" in gate.reason
 
 
-@pytest.mark.parametrize("broken", ["pulls/1$", "permission", "reviews"])
+@pytest.mark.parametrize("broken", ["pulls/1$", "permission", "reviews", "events", "activity"])
 def test_an_approval_that_cannot_be_checked_is_none(pull, github, decided, broken):
     trigger = pull.review()
     github.fail(broken)

@@ -107,6 +107,11 @@ def test_only_a_pass_is_green(run, verdict, state, conclusion):
     assert (run.states, run.checks["gpt"]["conclusion"]) == ([state], conclusion)
 
 
+def test_a_check_run_links_to_its_workflow_run_in_the_summary(run):
+    run.finish(job(), publisher=run.publisher(GITHUB_RUN_ID="77"))
+    assert "/acme/trainer/actions/runs/77)" in run.checks["gpt"]["output"]["summary"]
+
+
 def test_a_collector_continues_a_detached_run_under_another_event(run):
     state = {}
     run.finish(job(state="queued"), publisher=run.publisher(state))
@@ -308,4 +313,4 @@ def test_256_jobs_fit_the_hourly_allowance_and_trip_no_limit(run):
     }
     assert (run.states, run.warnings) == (["pending", "success"], [])
     assert not any(one.limited for one in run.github.served)
-    assert len(run.github.served) == 3 * 256 + 7 < HOURLY_ALLOWANCE
+    assert len(run.github.served) == 3 * 256 + 8 < HOURLY_ALLOWANCE

@@ -1,0 +1,135 @@
+"""Whether someone with write access approved the very commit that is a fork's head.
+
+Only GitHub's own time stamps count: a commit's dates are whatever its author typed.
+"""
+
+import functools
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+from slurm_ci.config.github import Forks
+from slurm_ci.github import bypass, reviews
+from slurm_ci.github.api import Api, Refused, dig, text
+
+COMMAND = "/ok-to-test"
+_NAMED = re.compile(rf"{COMMAND}[ \t]+`?([0-9a-f]{{7,64}})`?\s*", re.IGNORECASE)
+# A closed pull request does not follow its branch, so reopening can bring a new head too.
+_NEW_HEAD = ("head_ref_force_pushed", "head_ref_restored", "reopened")
+
+
+@dataclass(frozen=True)
+class Approval:
+    who: str
+    fault: str = ""
+    """Why it does not count; empty if it does."""
+
+
+def named_commit(comment: str) -> str:
+    """The commit in a comment whose first line is the command; quoting it does nothing."""
+    match = _NAMED.fullmatch(comment.partition("\n")[0])
+    return match[1].lower() if match else ""
+
+
+class Approvals:
+    def __init__(self, api: Api, pull: Any, settings: Forks) -> None:
+        self._api, self._pull, self._settings = api, pull, settings
+        self._number, self._head = pull["number"], text(pull, "head.sha")
+
+    @property
+    def labelled(self) -> bool:
+        names = (text(label, "name").lower() for label in dig(self._pull, "labels") or ())
+        return self._settings.label.lower() in names
+
+    def __iter__(self) -> Iterator[Approval]:
+        """Lazily, as each kind costs requests."""
+        yield from self._by_comment()
+        yield from self._by_review()
+        yield from self._by_label()
+
+    def _by_comment(self) -> Iterator[Approval]:
+        comments = self._api.each(f"issues/{self._number}/comments")
+        for comment in bypass.credible(one for one in comments if self._names_the_head(one)):
+            who = text(comment, "user.login")
+            if not self._api.can_write(who):
+                continue
+            if named_commit(text(comment, "body")) == self._head:
+                yield Approval(who)
+            else:
+                # An author can make two commits whose ids begin alike.
+                yield self._unless_too_soon(who, "abbreviated id", text(comment, "created_at"))
+
+    def _names_the_head(self, comment: Any) -> bool:
+        named = named_commit(text(comment, "body"))
+        return bool(named) and self._head.startswith(named)
+
+    def _by_review(self) -> Iterator[Approval]:
+        for review in reviews.approvals(self._api, self._number, self._head):
+            who = text(review, "user.login")
+            # After a force push, GitHub can move an approval's `commit_id` to the new head.
+            if self._seconds_after_arrival(text(review, "submitted_at")) > 0:
+                yield Approval(who)
+            else:
+                yield Approval(who, f"the review by {who} is not newer than the last push")
+
+    def _by_label(self) -> Iterator[Approval]:
+        if not self.labelled:
+            return
+        label = self._settings.label.lower()
+        added = [
+            event
+            for event in self._events
+            if text(event, "event") == "labeled" and text(event, "label.name").lower() == label
+        ]
+        if added and self._api.can_write(who := text(added[-1], "actor.login")):
+            yield self._unless_too_soon(who, "label", text(added[-1], "created_at"))
+
+    def _unless_too_soon(self, who: str, what: str, when: str) -> Approval:
+        """The author can push between a maintainer's reading and their click."""
+        seconds = self._seconds_after_arrival(when)
+        if seconds >= self._settings.label_delay:
+            return Approval(who)
+        if seconds < 0:
+            return Approval(who, f"the {what} by {who} is not newer than the last push")
+        return Approval(who, f"the {what} by {who} came only {seconds:.0f} s after the last push")
+
+    def _seconds_after_arrival(self, when: str) -> float:
+        """Negative if either time is unknown."""
+        moment = _seconds(when)
+        return -math.inf if moment is None else moment - self._arrival
+
+    @functools.cached_property
+    def _events(self) -> list[Any]:
+        return list(self._api.each(f"issues/{self._number}/events"))
+
+    @functools.cached_property
+    def _arrival(self) -> float:
+        """No earlier than when the commit became the head."""
+        times = [self._pushed(), text(self._pull, "created_at")]
+        times += [text(one, "created_at") for one in self._events if one["event"] in _NEW_HEAD]
+        return max(_seconds(time) or math.inf for time in times)
+
+    def _pushed(self) -> str:
+        """A pull request has no record of an ordinary push, but the fork has."""
+        fork, branch = text(self._pull, "head.repo.full_name"), text(self._pull, "head.ref")
+        if not fork:
+            return ""
+        try:
+            pushes = self._api.get(f"/repos/{fork}/activity", ref=f"refs/heads/{branch}")
+        except Refused:  # The token cannot read a private fork.
+            pushes = None
+        last = pushes[0] if isinstance(pushes, list) and pushes else None
+        if text(last, "after") == self._head:
+            return text(last, "timestamp")
+        # The last push to any of the fork's branches.
+        return text(self._pull, "head.repo.pushed_at")
+
+
+def _seconds(time: str) -> float | None:
+    try:
+        return datetime.fromisoformat(time).timestamp()
+    except ValueError:
+        return None

@@ -1,0 +1,59 @@
+"""What GitHub's commit statuses say of earlier runs."""
+
+import re
+from dataclasses import dataclass
+
+from slurm_ci.github.api import Api, dig, text
+
+MOST_COMMITS = 30
+"""How far back to look for a pass; each commit costs a request."""
+
+
+@dataclass(frozen=True)
+class Shown:
+    """A commit status. Its link ends in a fragment that tells what kind of run posted it."""
+
+    state: str
+    url: str
+    description: str
+
+    @property
+    def pr(self) -> int | None:
+        found = re.search(r"#pr-(\d{1,10})-", self.url)
+        return int(found[1]) if found else None
+
+    @property
+    def partial(self) -> bool:
+        """Whether an approval would run more than that run did."""
+        return bool(re.search(r"#pr-\d+-partial-", self.url))
+
+
+def fragment(pr: int | None, partial: bool, stamp: str) -> str:
+    if pr is None:
+        return f"#{stamp}"
+    return f"#pr-{pr}-partial-{stamp}" if partial else f"#pr-{pr}-{stamp}"
+
+
+def shown(api: Api, commit: str, context: str) -> Shown | None:
+    for status in api.each(f"commits/{commit}/status", "statuses"):
+        if text(status, "context").lower() == context.lower():
+            return Shown(*(text(status, key) for key in ("state", "target_url", "description")))
+    return None
+
+
+def last_passed(api: Api, start: str, context: str) -> str | None:
+    """The newest commit that passed as a merge, among `start` and its first parents."""
+    parents: dict[str, str] = {}
+    commit = start
+    for _ in range(MOST_COMMITS):
+        status = shown(api, commit, context)
+        # A fast-forward brings a pull request's status along, which is of other levels and paths.
+        if status and status.state == "success" and status.pr is None:
+            return commit
+        if commit not in parents:
+            for listed in next(api.pages("commits", sha=commit)):
+                first = next(iter(dig(listed, "parents") or ()), None)
+                parents[text(listed, "sha")] = text(first, "sha")
+        if not (commit := parents.get(commit, "")):
+            break
+    return None

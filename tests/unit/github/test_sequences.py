@@ -1,0 +1,272 @@
+"""Events one after another: each is planned and reported, with no cluster in between."""
+
+import json
+import random
+from dataclasses import replace
+
+import pytest
+
+from slurm_ci.errors import ConfigError
+from slurm_ci.github import superseding
+from slurm_ci.github.publisher import Publisher
+from slurm_ci.pipeline import planning
+from slurm_ci.result import JobResult, Result, Verdict, worst
+
+CONFIG = ".github/slurm-ci.yml"
+SRC = {"unit": {"where": "runner", "run": "true", "paths": "src"}}
+LEVELLED = {
+    "levels": {"pull-request": "L0", "approved": ["L0", "L1"]},
+    "cluster": {"root": "/fsx/ci"},
+    "jobs": {
+        "smoke": {"level": "L0", "run": "true"},
+        "converge": {"level": "L1", "run": "true", "paths": "src"},
+    },
+}
+
+
+@pytest.fixture
+def configure(project):
+    return lambda **config: project.push("main", {CONFIG: json.dumps(config)})
+
+
+@pytest.fixture
+def happen(project, github):
+    """Gives the plan. Its jobs fail if the tree has `src/broken`, unless they never finish."""
+
+    def run(trigger, finish=True, shallow=True, **env):
+        env = project.env(trigger, github) | env
+        run.workspace = folder = project.workspace(trigger, shallow)
+        wishes = planning.Wishes(folder / CONFIG, folder / "out")
+        planned = planning.make(wishes, folder, env, pytest.fail)
+        plan, gate = planned.plan, planned.gate
+        outcome = Verdict.FAILED if (folder / "src/broken").exists() else Verdict.PASSED
+        jobs = [
+            JobResult(name=task.name, verdict=outcome if task.selected else Verdict.SKIPPED)
+            for task in plan.tasks
+        ]
+        result = Result(
+            run_id=env["GITHUB_RUN_ID"],
+            verdict=gate.verdict if gate else worst(job.verdict for job in jobs),
+            reason=gate.reason if gate else "",
+            source=plan.source,
+            jobs=jobs,
+        )
+        publisher = Publisher(env, {}, warn=pytest.fail, plan=plan)
+        if finish:
+            publisher.finish(result, folder / "out")
+        else:
+            publisher.update(result)
+            publisher.close(60)
+        return plan
+
+    return run
+
+
+def ran(plan):
+    return [task.name for task in plan.selected]
+
+
+def test_the_status_is_never_green_before_the_approved_levels(project, github, configure, happen):
+    configure(**LEVELLED)
+    pull = project.open({"src/a": "1"})
+    assert ran(happen(pull.trigger("opened"))) == ["smoke"]
+    assert github.status(pull.head)["description"] == "Passed so far; an approval runs converge"
+    assert ran(happen(pull.review(by="stranger"))) == []
+    assert {status["state"] for status in github.statuses} == {"pending"}
+    assert ran(happen(pull.review())) == ["smoke", "converge"]
+    assert github.state(pull.head) == "success"
+
+
+@pytest.mark.parametrize(
+    ("file", "label", "state"),
+    [
+        ("docs/a", "docs", "success"),
+        ("src/a", "ci-level: L1", "success"),
+        ("src/a", "skip-ci: converge", "success"),
+        ("src/a", "skip-ci: smoke", "pending"),
+        ("src/broken", "docs", "failure"),
+    ],
+)
+def test_the_status_waits_only_for_jobs_that_an_approval_adds(
+    project, github, configure, happen, file, label, state
+):
+    configure(**LEVELLED)
+    pull = project.open({file: "1"})
+    happen(pull.label(label))
+    assert github.state(pull.head) == state
+
+
+def test_a_labelled_fork_waits_for_the_approved_levels_too(project, github, configure, happen):
+    configure(**LEVELLED)
+    pull = project.open({"src/a": "1"}, fork=True)
+    happen(pull.relayed(pull.label("ok-to-test")))
+    assert github.state(pull.head) == "pending"
+    assert ran(happen(pull.review())) == ["smoke", "converge"]
+    assert github.state(pull.head) == "success"
+
+
+@pytest.mark.parametrize("fork", [False, True])
+@pytest.mark.parametrize("finished", [False, True])
+@pytest.mark.parametrize("file", ["a", "src/broken"])
+def test_a_review_that_adds_no_job_starts_no_run(
+    project, github, configure, happen, fork, finished, file
+):
+    configure(**LEVELLED | {"levels": {}})
+    pull = project.open({file: "1"}, fork=fork)
+    happen(pull.label("ok-to-test"), finish=finished)
+    posted = list(github.statuses)
+    for review in (pull.review(by="stranger"), pull.review(), pull.review("COMMENTED")):
+        assert ran(happen(review)) == []
+    assert github.statuses == posted
+    assert "smoke" in ran(happen(pull.review(), GITHUB_RUN_ATTEMPT="2"))
+
+
+def test_a_review_opens_a_forks_gate_which_its_author_cannot_rattle(
+    project, github, configure, happen
+):
+    configure(**LEVELLED | {"levels": {}})
+    pull = project.open({"a": "1"}, fork=True)
+    opened = pull.relayed(pull.trigger("opened", by="stranger"))
+    happen(opened)
+    assert github.state(pull.head) == "failure"
+    assert f"/ok-to-test {pull.head}" in pull.comments[0]["body"]
+    assert ran(happen(pull.review())) == ["smoke"]
+    assert ran(happen(opened)) == ran(happen(pull.trigger(name="pull_request"))) == []
+    assert github.state(pull.head) == "success"
+
+
+@pytest.mark.parametrize("merge", [False, True])
+def test_nothing_on_a_closed_pull_request_starts_a_run(project, github, configure, happen, merge):
+    configure(jobs=SRC)
+    pull = project.open({"src/a": "1"})
+    closing = pull.close(merge)
+    for trigger in (pull.label("ci-job: unit"), pull.review(), pull.comment("/skip-ci all")):
+        assert ran(happen(trigger)) == []
+    assert github.statuses == []
+    assert ran(happen(replace(closing, sha=project.resolve("main")))) == ["unit"] * merge
+
+
+def test_a_rerun_of_an_old_commit_leaves_the_heads_comment(project, github, configure, happen):
+    configure(jobs=SRC)
+    pull = project.open({"src/a": "1"})
+    old, first = pull.trigger(), pull.head
+    happen(pull.push({"src/broken": "1"}))
+    [said] = [comment["body"] for comment in pull.comments]
+    happen(old, GITHUB_RUN_ATTEMPT="2")
+    assert [comment["body"] for comment in pull.comments] == [said]
+    assert (github.state(first), github.state(pull.head)) == ("success", "failure")
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_main_is_green_only_when_it_works_whichever_runs_are_lost(
+    project, github, configure, happen, seed
+):
+    chance, broken = random.Random(seed), False
+    happen(configure(jobs=SRC))
+    for number in range(10):
+        files = {f"docs/{number}": "1"}
+        if chance.random() < 0.4:
+            broken = not broken
+            files = {"src/broken": "1" if broken else None}
+        push = project.push("main", files, *["Work"] * chance.randint(1, 3))
+        fate = chance.choice(["dropped", "unfinished", "finished", "finished"])
+        if fate != "dropped":
+            happen(push, finish=fate == "finished", shallow=chance.random() < 0.5)
+        if fate == "finished":
+            assert github.state(push.sha) == ("failure" if broken else "success")
+
+
+def test_paths_spare_a_job_only_after_a_pass(project, configure, happen):
+    configure(jobs=SRC)
+    assert ran(happen(project.push("main", {"docs/a": "1"}))) == ["unit"]
+    project.push("main", {"docs/b": "1"})
+    assert ran(happen(project.push("main", {"docs/c": "1"}))) == []
+
+
+def test_a_fast_forwarded_pull_requests_pass_is_not_a_merges(project, configure, happen):
+    levels = {"pull-request": "L0", "merged": "L1"}
+    happen(configure(**LEVELLED | {"levels": levels}))
+    pull = project.open({"src/a": "1"})
+    happen(pull.trigger())
+    pull.close()
+    project.git("update-ref", "refs/heads/main", pull.head)
+    assert ran(happen(project.push("main", {"docs/a": "1"}))) == ["converge"]
+
+
+@pytest.mark.parametrize("finish", [False, True])
+def test_a_queue_entry_answers_for_those_before_it(project, github, configure, happen, finish):
+    happen(configure(jobs=SRC))
+    first = project.enqueue(project.open({"src/broken": "1"}))
+    second = project.enqueue(project.open({"docs/a": "1"}), behind=first)
+    happen(first, finish=finish)
+    happen(second)
+    assert github.state(second.sha) == "failure"
+
+
+def test_only_merges_post_the_required_status(project, github, configure, happen):
+    project.protected = True
+    configure(jobs=SRC, **{"merged-branches": "release/*"})
+    work = project.push("work", {"a": "1"})
+    tag = project.trigger("push", ref="refs/tags/try", sha=work.sha)
+    for trigger in (work, tag, project.push("release/1", {"a": "2"})):
+        happen(trigger)
+    contexts = [status["context"] for status in github.statuses]
+    assert contexts == ["slurm-ci (push)", "slurm-ci (push)", "slurm-ci"]
+
+
+@pytest.mark.parametrize("merge_first", [False, True])
+def test_a_merge_does_not_answer_for_a_pull_request_of_the_same_commit(
+    project, github, configure, happen, merge_first
+):
+    configure(**LEVELLED | {"merged-branches": "develop"})
+    pull = project.open({"src/a": "1"}, branch="develop")
+    push = project.trigger("push", ref="refs/heads/develop", sha=pull.head)
+    for trigger in (push, pull.trigger()) if merge_first else (pull.trigger(), push):
+        happen(trigger)
+    assert github.state(pull.head) == "pending"
+
+
+def test_a_branch_cannot_be_excluded_from_the_merged_ones(configure, happen):
+    with pytest.raises(ConfigError, match=r"merged-branches.*list those that count"):
+        happen(configure(jobs=SRC, **{"merged-branches": ["!wip/*"]}))
+
+
+@pytest.mark.parametrize("shallow", [False, True])
+@pytest.mark.parametrize("since_then", ["stale", "remerged", "deleted"])
+def test_a_stale_trial_merge_is_never_what_is_tested(
+    project, github, configure, happen, shallow, since_then
+):
+    configure(jobs=SRC)
+    pull = project.open({"src/a": "1"})
+    push = pull.push({"src/broken": "1"}, stale=True)
+    if since_then == "remerged":
+        pull.remerge()
+    elif since_then == "deleted":
+        project.git("update-ref", "refs/kept", pull.merge)
+        project.git("update-ref", "-d", "refs/pull/1/merge")
+    plan = happen(push, shallow=shallow)
+    assert plan.tested == (pull.merge if since_then == "remerged" else pull.head)
+    assert github.state(pull.head) == "failure"
+
+
+def test_a_run_supersedes_only_older_ones_of_its_own_line():
+    def run(order, created, group="pr-1", **more):
+        usual = {"name": "slurm-ci", "closed": None, "stop": None}
+        return usual | {"order": order, "created": created, "group": group} | more
+
+    older, first_attempt, own = run("9", 9), run("10", 1), run("10", 5)
+    others = [run("11", 2), run("8", 1, "pr-2"), run("8", 1, name="b"), run("8", 1, stop="x")]
+    assert superseding.superseded(own, [older, first_attempt, own, *others]) == [
+        older,
+        first_attempt,
+    ]
+
+
+def test_runs_after_another_workflow_keep_the_order_of_the_pushes(project, github):
+    later, earlier = (
+        project.env(
+            project.trigger("workflow_run", {"workflow_run": {"event": "push", "id": n}}), github
+        )
+        for n in (8, 7)
+    )
+    assert (superseding.order(earlier), superseding.order(later)) == ("7", "8")
