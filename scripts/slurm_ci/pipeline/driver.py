@@ -23,7 +23,6 @@ from slurm_ci.pipeline.tidying import Tidier
 from slurm_ci.pipeline.tracker import BURST
 from slurm_ci.plan.model import Plan, Task
 from slurm_ci.remote.connection import Refused
-from slurm_ci.remote.masking import Masker
 from slurm_ci.result import JobResult, Verdict
 
 TAKEOVER_SECONDS = 10.0
@@ -118,7 +117,7 @@ class Driver:
     def open(self, supersede: bool) -> None:
         """Create the run on each site that it needs."""
         private = secrets.gather(self.plan, self.env)
-        self.context.masker = Masker(secrets.to_mask(private))
+        self.context.learn_secrets(secrets.to_mask(private))
         order = superseding.order(self.env)
         facts = {"name": self.plan.name, "group": self.plan.group, "order": order}
         facts |= {"commit": self.plan.source.commit}
@@ -171,7 +170,7 @@ class Driver:
                     self._adopt(RunState.model_validate(record["state"]))
                 if record["stop"]:
                     station.on_stop(record["stop"])
-        self.context.masker = Masker(values)
+        self.context.learn_secrets(values)
 
     def _adopt(self, stored: RunState) -> None:
         # An earlier stage's ending and reports may not have reached the record.

@@ -105,7 +105,7 @@ class Scheduler:
             if task.name in self._tried or task.name in self._active:
                 continue
             if state.done:
-                if state.attempts and task.name not in context.fetched and context.station(task):
+                if context.wants_files(task):
                     self._start(task)
                 continue
             if not state.began:
