@@ -6,10 +6,10 @@ import sys
 
 import typer
 
-from slurm_ci.errors import Cancelled, SlurmCIError
+from slurm_ci.errors import Cancelled
 
 # Each module has `register(app)`, and imports what its commands need only when they run.
-FAMILIES = ("stages", "runs", "starter", "golden", "race", "checkpoint", "sandbox")
+FAMILIES = ("stages", "runs", "starter", "golden", "race", "checkpoint", "sandbox", "github")
 
 
 def build_app() -> typer.Typer:
@@ -30,9 +30,11 @@ def main() -> None:
     gc.set_threshold(100_000, 20, 20)  # Collecting during imports doubles their time.
     try:
         build_app()(prog_name="slurm-ci")
-    except SlurmCIError as error:
+    except Exception as raised:
+        from slurm_ci.pipeline.faults import explained
         from slurm_ci.report.text import inert
 
+        error = explained(raised)
         print(inert(f"error: {error}"), file=sys.stderr)
         sys.exit(error.exit_code)
     except KeyboardInterrupt:

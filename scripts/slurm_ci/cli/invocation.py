@@ -1,9 +1,9 @@
 """One call of a pipeline command: it reads the process's surroundings, and sets its exit status."""
 
 import contextlib
+import functools
 import json
 import os
-from collections.abc import Iterator
 from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Self
@@ -15,8 +15,10 @@ from slurm_ci.errors import Cancelled, ConfigError, SlurmCIError
 from slurm_ci.github import event
 from slurm_ci.github import files as github_files
 from slurm_ci.pipeline import driver, handle, planning, preview, site, stages
+from slurm_ci.pipeline.faults import explained
 from slurm_ci.pipeline.handle import Handle
 from slurm_ci.pipeline.planning import Wishes
+from slurm_ci.pipeline.results_folder import ResultsFolder
 from slurm_ci.pipeline.stages import Stages
 from slurm_ci.pipeline.state import Ending
 from slurm_ci.plan.model import Plan
@@ -45,11 +47,20 @@ class Invocation:
         return self
 
     def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        trace: TracebackType | None,
     ) -> None:
-        self._stack.close()
+        self._stack.__exit__(kind, error, trace)
         if isinstance(error, stages.Reported):
             raise typer.Exit(error.exit_code)
+        if isinstance(error, OSError | EOFError):  # click would exit 1 for some of these.
+            raise explained(error) from None
+
+    @functools.cached_property
+    def _results(self) -> ResultsFolder:
+        return self._stack.enter_context(ResultsFolder(self.wishes.out))
 
     def stages(self, held: Handle, out: Path | None = None) -> Stages:
         steps = Stages(held, out or self.wishes.out, self.repository, self.env, self.console)
@@ -57,12 +68,7 @@ class Invocation:
         return steps
 
     def run(self, sandbox: bool, detach: bool, supersede: bool, recordings: int) -> None:
-        try:
-            held = self._new_run(sandbox)
-        except SlurmCIError:
-            if event.on_github(self.env) and (failed := handle.read(self.wishes.out)):
-                self.stages(failed).report()  # Or an earlier green status would stand.
-            raise
+        held = self._new_run(sandbox, posts_failure=True)
         _record_goldens(held, recordings)
         if sandbox and any(task.job.where != "runner" for task in held.plan.selected):
             from slurm_ci.pipeline import sandboxed
@@ -90,7 +96,7 @@ class Invocation:
         held = self._new_run() if event.on_github(self.env) else self._planned(_ANY_CLUSTER)
         tasks = [task for task in held.plan.tasks if not task.builds]
         if held.plan.selected:
-            self.stages(held).driver.examine_tree()
+            self.stages(held).examine_tree()
         for task in held.plan.selected:
             for title, text in preview.blocks(held, task):
                 self.console.block(title, text)
@@ -149,11 +155,12 @@ class Invocation:
                 steps.submit()
 
     def _conclude(self, steps: Stages, name: str) -> None:
+        """Both stages exit with the status of the run's verdict."""
         try:
             with steps.guarded():
                 steps.validate()
         except SlurmCIError:
-            if name == "validate":
+            if not steps.driver.state.ending:  # Otherwise the verdict has it.
                 raise
         if name == "report":
             raise typer.Exit(steps.report().verdict.exit_code)
@@ -163,18 +170,27 @@ class Invocation:
         if checks:
             rows = [(job, check.name, check.verdict, check.reason) for job, check in checks]
             self.console.table(("Job", "Check", "Verdict", "Reason"), rows)
-        raise typer.Exit(max((check.verdict.exit_code for _, check in checks), default=0))
+        if not steps.idle and not steps.handle.detached:
+            raise SlurmCIError("the run's jobs have not all ended; run `slurm-ci monitor` first")
+        if result.verdict.exit_code:
+            jobs = [f"{job.name} {job.verdict}" for job in result.jobs if job.verdict.exit_code]
+            self.console.note(f"{result.name} {result.verdict}: {result.reason or ', '.join(jobs)}")
+        raise typer.Exit(result.verdict.exit_code)
 
     def _current_run(self, stage: str) -> Handle | None:
         """The run that this stage continues; an opening stage starts one if there is none."""
-        held = handle.read(self.wishes.out)
+        results = self._results
+        held = handle.read(results.path)
         on_github = event.on_github(self.env)
         if held and on_github and (held.caller, held.plan.name) != self._identity():
             held = None
         if stage in _OPENING:
             over = held and (held.closed or held.state.ending or held.state.checks is not None)
-            return self._new_run() if held is None or (over and not on_github) else held
-        if held is None and stage != "cleanup":
+            if held is None or (over and not on_github):
+                return self._new_run()
+        if held:
+            results.resume(held, reports=stage == "report")
+        elif stage != "cleanup":
             raise ConfigError(f"{self.wishes.out} holds no run; start with `slurm-ci submit`")
         return held
 
@@ -199,27 +215,33 @@ class Invocation:
         github_files.write_outputs(self.env, outputs)
         return held
 
-    def _new_run(self, sandbox: bool = False) -> Handle:
-        with self._recording_failure():
+    def _new_run(self, sandbox: bool = False, posts_failure: bool = False) -> Handle:
+        results = self._results
+        stale = results.has_results
+        try:
             held = self._planned(_ANY_CLUSTER if sandbox else None)
-        handle.clear(self.wishes.out)
-        handle.write(self.wishes.out, held)
+            results.begin(held)
+        except Exception as raised:
+            error = explained(raised)
+            # An earlier green result must not stand. On GitHub, `report` has to say why.
+            if stale or event.on_github(self.env):
+                self._record_failure(error, posts_failure and event.on_github(self.env))
+            raise error from None
         return held
 
-    @contextlib.contextmanager
-    def _recording_failure(self) -> Iterator[None]:
-        """On GitHub `report` still runs, and has to say why nothing else did."""
+    def _record_failure(self, error: SlurmCIError, post: bool) -> None:
+        held = driver.new_handle(self._bare_plan(error), "", self.env)
+        verdict = Verdict.CANCELLED if isinstance(error, Cancelled) else Verdict.ERROR
+        held.state.ending = Ending(verdict=verdict, reason=str(error))
         try:
-            yield
-        except SlurmCIError as error:
-            if event.on_github(self.env):
-                held = driver.new_handle(self._bare_plan(error), "", self.env)
-                verdict = Verdict.CANCELLED if isinstance(error, Cancelled) else Verdict.ERROR
-                held.state.ending = Ending(verdict=verdict, reason=str(error))
-                handle.clear(self.wishes.out)
-                handle.write(self.wishes.out, held)
+            self._results.begin(held)
+            if post:
+                self.stages(held).report()
+            else:
                 self.stages(held).write_reports()
-            raise
+        except SlurmCIError as further:
+            if str(further) != str(error):
+                self.console.warning(str(further))
 
     def _bare_plan(self, error: SlurmCIError) -> Plan:
         # With no source nothing is posted, as is right for a stranger's comment.

@@ -86,7 +86,7 @@ def register(app: typer.Typer) -> None:
         ("build", _plain, "Prepare the images that the jobs use."),
         ("submit", _detachable, "Submit the jobs that can start now."),
         ("monitor", _detachable, "Stream logs, and start and judge jobs, until all have ended."),
-        ("validate", _plain, "Judge the run as a whole. Exits 1 if any check failed."),
+        ("validate", _plain, "Judge the run as a whole. Exits with the verdict's status."),
         ("report", _plain, "Write and publish the reports. Exits with the verdict's status."),
         ("cleanup", _plain, "Cancel what is still queued, and remove the run's files."),
     ):

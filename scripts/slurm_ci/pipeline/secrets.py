@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import TypedDict
 
 from slurm_ci.errors import ConfigError
+from slurm_ci.github.event import why_secrets_are_empty
 from slurm_ci.plan.model import Plan
 from slurm_ci.remote.secret_forms import SHORTEST
 
@@ -67,7 +68,7 @@ def gather(plan: Plan, env: Mapping[str, str]) -> dict[str, Private]:
         listed = ", ".join(f"{name} (for {job})" for name, job in missing.items())
         raise ConfigError(
             f"missing secret: {listed}; add NAME=value to the workflow's `env-secrets` "
-            f"({_SOURCE}), or set the variable"
+            f"({_SOURCE}), or set the variable. {why_secrets_are_empty(env)}".removesuffix(". ")
         )
     for task in plan.selected:
         for name, value in private[task.name]["secrets"].items():

@@ -1,9 +1,10 @@
 """The stages of a run. Each can be a process of its own, or `run` can do them all in one."""
 
 import contextlib
+import functools
 import json
 import signal
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import wait
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -11,13 +12,15 @@ from typing import TYPE_CHECKING
 from slurm_ci.errors import Cancelled, ConfigError, SlurmCIError
 from slurm_ci.github import files as github_files
 from slurm_ci.github.publisher import Publisher
-from slurm_ci.pipeline import outcome, validation
+from slurm_ci.pipeline import outcome, results_folder, secrets, validation
 from slurm_ci.pipeline.driver import Driver
+from slurm_ci.pipeline.faults import explained
 from slurm_ci.pipeline.handle import Handle
 from slurm_ci.pipeline.state import Ending
 from slurm_ci.pipeline.threads import background
 from slurm_ci.plan.model import Task
 from slurm_ci.remote.connection import Refused
+from slurm_ci.report import redaction, text
 from slurm_ci.report.console import Console
 from slurm_ci.result import Result, Verdict
 
@@ -61,6 +64,7 @@ class Stages:
         self._console = console
         self._publisher: Publisher | None = None
         self._hurried = False
+        text.hide(secrets.at_hand(handle.plan, env))
         self.driver.context.store = _store(handle, env)
         self.driver.on_change = lambda: self._publish().update(self.result)
 
@@ -83,45 +87,66 @@ class Stages:
 
     @contextlib.contextmanager
     def guarded(self) -> Iterator[None]:
-        """Whatever goes wrong inside, no job is left running and the verdict is not `passed`."""
+        """Whatever goes wrong inside, no job is left running and the verdict is not `passed`.
+
+        What is raised is always a SlurmCIError.
+        """
         try:
             yield
-        except BaseException as error:
-            self._hurried = isinstance(error, Interrupted)
+        except BaseException as raised:
+            error = explained(raised)
+            self._hurried = self._hurried or isinstance(error, Interrupted)
             stopped = any(station.stopped for station in self.driver.context.stations)
             taken = isinstance(error, Refused) and error.kind == "busy"
             # A detached run belongs to no runner, so a runner's trouble does not end it.
             if (self.handle.detached and not stopped) or taken:
-                raise
+                raise error from None
             verdict = Verdict.CANCELLED if isinstance(error, Cancelled) else Verdict.ERROR
-            reason = (
-                str(error) if isinstance(error, SlurmCIError) else f"a bug in slurm-ci: {error!r}"
-            )
+            ending = Ending(verdict=verdict, reason=str(error))
             seconds = _SIGNAL_ABORT_SECONDS if self._hurried else _ABORT_SECONDS
-            try:
-                self.driver.abort(Ending(verdict=verdict, reason=reason), seconds)
-            finally:
-                self.driver.end(Ending(verdict=verdict, reason=reason))
-            raise
+            self._despite_faults(lambda: self.driver.abort(ending, seconds))
+            self.driver.end(ending)
+            self._despite_faults(lambda: results_folder.release_reserve(self._out))
+            raise error from None
+
+    def _despite_faults(self, step: Callable[[], object]) -> bool:
+        """For a run that has gone wrong already: one step's fault must not cost it the next."""
+        try:
+            step()
+        except Exception as error:
+            self._hurried = self._hurried or isinstance(error, Interrupted)
+            self._console.warning(str(explained(error)))
+            return False
+        return True
 
     @contextlib.contextmanager
     def handing_on(self) -> Iterator["Stages"]:
         """Leave the run, and the results folder, as the next stage expects to find them."""
         try:
             yield self
-        finally:
+        except BaseException:
+            self._despite_faults(self._hand_on)
+            raise
+        self._hand_on()
+
+    def _hand_on(self) -> None:
+        with contextlib.ExitStack() as steps:  # Last first, and each even if another fails.
+            for station in self.driver.context.stations:
+                steps.callback(station.link.close)
+            steps.callback(self.driver.leave, 0.3 if self._hurried else 30)
+            steps.callback(self.driver.remember)
             if self._publisher:
                 self._publisher.close(0.2 if self._hurried else 10)
             if store := self.driver.context.store:
                 wait([background(store.close)], 0.3 if self._hurried else 10)
-            self.driver.remember()
-            self.driver.leave(0.3 if self._hurried else 30)
-            for station in self.driver.context.stations:
-                station.link.close()
+
+    def examine_tree(self) -> None:
+        self.driver.examine_tree()
 
     def connect(self, supersede: bool = False) -> None:
         if self.driver.context.stations or self.idle:
             return
+        results_folder.require_folders(self._out)
         if self.handle.opened:
             self.driver.resume()
         else:
@@ -152,6 +177,15 @@ class Stages:
         elif waiting:
             self.driver.watch_to_the_end()
         else:
+            self._collect()
+
+    def _collect(self) -> None:
+        """Collectors come and go with empty disks, so only the last one fetches the artifacts."""
+        context = self.driver.context
+        context.postpones = True
+        self.driver.advance(lambda _: False)
+        if self.driver.done:
+            context.postpones = False
             self.driver.advance(lambda _: False)
 
     def validate(self) -> None:
@@ -167,23 +201,50 @@ class Stages:
         files.write_all(result or self.result, self._out)
 
     def report(self) -> Result:
+        """If a report cannot be written, the run is an error, and the other reports say so."""
         if not self.driver.done and not self.handle.detached:
             reason = "the step that watched the run ended before its jobs did"
             self.driver.end(Ending(verdict=Verdict.ERROR, reason=reason))
-        result, out, env = self.result, self._out, self._env
+        try:
+            with self.guarded():
+                result = self._save_reports()
+        except SlurmCIError as error:
+            if not self.driver.state.ending:
+                raise
+            if str(error) != self.driver.state.ending.reason:
+                self.driver.context.note(str(error))
+            result = self._save_what_can_be_saved()
+        publisher, result = self._publish(), redaction.masked(result)
+        publisher.finish(result, self._out, _SIGNAL_PUBLISH_SECONDS if self._hurried else 300)
+        self._console.finish(result, self._out, annotate=not publisher.annotated)
+        return result
+
+    def _save_reports(self) -> Result:
+        result = self.result
+        results_folder.release_reserve(self._out)
         self.driver.remember()
         self.write_reports(result)
         if (store := self.driver.context.store) and not self._hurried:
-            result = store.publish(result, out, self.write_reports)
-        publisher = self._publish()
-        github_files.write_outputs(env, _outputs(result))
-        if "GITHUB_STEP_SUMMARY" in env:
+            result = store.publish(redaction.masked(result), self._out, self.write_reports)
+        github_files.write_outputs(self._env, _outputs(result))
+        self._write_step_summary(result)
+        return result
+
+    def _save_what_can_be_saved(self) -> Result:
+        result = self.result
+        for name in results_folder.REPORTS:  # They may say that the run passed.
+            self._despite_faults(functools.partial((self._out / name).unlink, missing_ok=True))
+        self._despite_faults(lambda: self.write_reports(result))
+        self._despite_faults(lambda: github_files.write_outputs(self._env, _outputs(result)))
+        self._despite_faults(lambda: self._write_step_summary(result))
+        return result
+
+    def _write_step_summary(self, result: Result) -> None:
+        if "GITHUB_STEP_SUMMARY" in self._env:
             from slurm_ci.report import markdown
 
-            github_files.write_summary(env, markdown.summary(result, out, limit=_SUMMARY_BYTES))
-        publisher.finish(result, out, _SIGNAL_PUBLISH_SECONDS if self._hurried else 300)
-        self._console.finish(result, out, annotate=not publisher.annotated)
-        return result
+            summary = markdown.summary(result, self._out, limit=_SUMMARY_BYTES)
+            github_files.write_summary(self._env, summary)
 
     def clean_up(self) -> None:
         driver, handle = self.driver, self.handle
@@ -193,14 +254,8 @@ class Stages:
         if self._hurried:  # The agent finishes a removal that has begun, even once we are gone.
             wait([background(driver.clean_up, self.result.verdict)], _SIGNAL_CLEAN_SECONDS)
             return
-        if not driver.context.stations:
-            try:
-                driver.resume()
-            except Refused as error:
-                if error.kind != "gone":
-                    raise
-                handle.closed = True
-                return
+        if not driver.context.stations and not driver.resume_to_clean_up(self.result.verdict):
+            return
         if handle.detached and not driver.done:
             return
         driver.clean_up(self.result.verdict)
@@ -212,22 +267,21 @@ class Stages:
                 if detach:
                     require_detachable(self.handle)
                 if not self.handle.opened and not self.idle:
-                    self.driver.examine_tree()
+                    self.examine_tree()
                 self.connect(supersede)
                 self.transfer()
                 background(_prepare_reports)  # While the jobs run.
                 self.monitor(detach, waiting)
                 self.validate()
+                result = self.report()
         except SlurmCIError as error:
             if not self.driver.state.ending:
                 raise
-            self.report()
+            self._despite_faults(self.report)
             if self.driver.context.stations:
-                with contextlib.suppress(SlurmCIError):  # The reports say what is left, and why.
-                    self.clean_up()
+                self._despite_faults(self.clean_up)
             raise Reported(error.exit_code) from None
         with self.guarded():
-            result = self.report()
             self.clean_up()
         return result
 

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from slurm_ci.agent.code import CHUNK, digest_of
 from slurm_ci.errors import ConfigError
+from slurm_ci.pipeline import results_folder
 
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 _LIST = ("ls-files", "-z", "--cached", "--others", "--exclude-standard")
@@ -36,13 +37,16 @@ class Tree:
         return _content(f"{self.root}/{entry.path}", entry.mode)
 
 
-def scan(root: Path, leave_out: Path) -> Tree:
-    skipped = os.path.relpath(leave_out.resolve(), root.resolve()) + "/"
+def scan(root: Path, out: Path) -> Tree:
+    """Of the results folder `out`, only our own files are left out."""
+    inside = os.path.relpath(out.resolve(), root.resolve())
+    own = os.path.normpath(f"{inside}/{results_folder.OWN}") + "/"
+    results = {os.path.normpath(f"{inside}/{name}") for name in results_folder.written(out)}
     pointers: list[str] = []
     entries = [
         _entry(root, path, mode, pointers)
         for path, mode in _files(root, "")
-        if not path.startswith(skipped)
+        if not path.startswith(own) and path not in results
     ]
     _refuse_pointers(root, pointers)
     return Tree(root, entries)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from slurm_ci.agent.files import write
 from slurm_ci.errors import SlurmCIError
-from slurm_ci.report import html, junit, markdown
+from slurm_ci.report import html, junit, markdown, redaction
 from slurm_ci.report.evidence import gather
 from slurm_ci.result import Result
 
@@ -38,7 +38,7 @@ def write_all(result: Result, out: Path) -> None:
 
 def write_result(result: Result, out: Path) -> None:
     # pydantic's own writer refuses the lone surrogates that an undecodable file name leaves.
-    text = json.dumps(_finite(result.model_dump()), indent=2, ensure_ascii=False)
+    text = json.dumps(_finite(redaction.masked(result).model_dump()), indent=2, ensure_ascii=False)
     _publish(out / "result.json", text.encode(errors="replace") + b"\n")
 
 

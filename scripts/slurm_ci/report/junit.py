@@ -1,13 +1,13 @@
 """junit.xml: a suite for each job and its checks, and one for each of the job's own files."""
 
 from collections.abc import Iterable, Sequence
-from copy import copy
+from copy import copy, deepcopy
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
 
 from slurm_ci.report import overview
 from slurm_ci.report.evidence import Evidence
-from slurm_ci.report.text import printable
+from slurm_ci.report.text import has_secrets, masked, printable
 from slurm_ci.result import CheckResult, Result, Verdict, worst
 
 # Viewers show a skipped test as green, so whatever did not finish is an error.
@@ -62,10 +62,18 @@ def _check(classname: str, check: CheckResult) -> Element:
 
 def _within(job: str, case: Element) -> Element:
     """The same test in two jobs must stay two tests, and viewers group by class name."""
-    renamed = copy(case)
-    classname = ".".join(filter(None, (printable(job), case.get("classname"))))
-    renamed.attrib = {**case.attrib, "classname": classname}
+    renamed = _masked(case) if has_secrets() else copy(case)
+    classname = ".".join(filter(None, (printable(job), renamed.get("classname"))))
+    renamed.attrib = {**renamed.attrib, "classname": classname}
     return renamed
+
+
+def _masked(case: Element) -> Element:
+    case = deepcopy(case)
+    for element in case.iter():
+        element.attrib = {name: masked(value) for name, value in element.items()}
+        element.text, element.tail = masked(element.text or ""), masked(element.tail or "")
+    return case
 
 
 def _case(classname: str, name: str, verdict: Verdict, message: str, text: str = "") -> Element:

@@ -29,6 +29,10 @@ def hide(secrets: Iterable[str]) -> None:
     _masker = Masker({*_masker.secrets, *secrets})
 
 
+def has_secrets() -> bool:
+    return bool(_masker)
+
+
 def masked(text: str) -> str:
     return _masker.text(text)
 

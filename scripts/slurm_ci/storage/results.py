@@ -15,7 +15,7 @@ from slurm_ci.storage.multipart import Uploads
 
 # result.json goes last, so where it is, all the rest is too.
 REPORTS = ("junit.xml", "summary.md", "report.html", "result.json")
-_OF_THE_RUN = ("coverage.xml", "coverage/html", "golden")
+_COVERAGE = ("coverage.xml", "coverage/html")
 
 _TEXT = "text/plain; charset=utf-8"
 _HTML = "text/html; charset=utf-8"
@@ -55,7 +55,12 @@ class Results:
 
     def upload_files(self, result: Result, out: Path) -> Result:
         """The result with its links. --out may hold a user's files too, so only ours are sent."""
-        tops = [*_OF_THE_RUN, *(p for job in result.jobs for p in (job.log, job.artifacts) if p)]
+        tops = [path for job in result.jobs for path in (job.log, job.artifacts) if path]
+        for job in result.jobs:
+            if any(check.name == "golden" for check in job.checks):
+                tops.append(f"golden/{job.name}.json")
+        if any(check.name == "coverage" for check in result.checks):
+            tops += _COVERAGE
         parallel.each(lambda path: self._upload(out, path), sorted({*files(out, tops)}), 8)
         stored = self._bucket.sizes(self._layout.run)
         jobs = parallel.each(lambda job: self._linked(job, stored), result.jobs, 8)
