@@ -32,6 +32,7 @@ def hand_over(attempt: layout.Attempt, repeat: Dict[str, Any], part: str, restar
         left = _seconds_left(part)
         if left is None or left < _SLOWER * took + _SPARE_SECONDS + repeat["reserve"]:
             return
+        os.write(2, b"slurm-ci: running the job again in this allocation, to measure its noise\n")
         log = os.open(following.log(part), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
     except OSError as error:
         print(f"slurm-ci: the repeat will be a job of its own: {error}", file=sys.stderr)

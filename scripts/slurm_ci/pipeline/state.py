@@ -73,7 +73,7 @@ class TaskState(Mutable):
 
     def history(self) -> dict[str, Any]:
         """The fields of a JobResult that list its attempts."""
-        ids = tuple(a.public.slurm_id for a in self.attempts if a.public.slurm_id)
+        ids = tuple({a.public.slurm_id: 0 for a in self.attempts if a.public.slurm_id})
         attempts = tuple(run for a in self.attempts for run in (*a.requeued, a.public))
         return {"slurm_ids": ids, "attempts": attempts}
 
