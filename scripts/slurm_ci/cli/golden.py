@@ -71,9 +71,8 @@ def check(
         print(f"FAILED  there is no golden file {golden}\nTo make it from this run: {accept}")
         raise typer.Exit(1)
     values = files.load(golden, str(golden))
-    settings = judge.with_curve_rule(settings, values, for_curves)
     try:
-        comparisons = judge.compare_all(settings, values, run, str(golden))
+        comparisons = judge.compare_all(settings, values, run, str(golden), for_curves=for_curves)
     except Unreadable as error:
         print(f"FAILED  {error}")
         raise typer.Exit(1) from None
@@ -81,7 +80,7 @@ def check(
         for problem in comparison.problems:
             print(f"FAILED  {problem}")
         if not comparison.problems:
-            print(f"passed  {comparison.metric}: {comparison.summary}")
+            print(f"passed  {comparison.account}")
     if any(comparison.problems for comparison in comparisons):
         if all(comparison.acceptable for comparison in comparisons):
             print(f"To accept this run: {accept}")
@@ -96,12 +95,12 @@ def update(
     regex: Regex = None,
     step_key: StepKey = None,
 ) -> None:
-    """Write golden values. Given several runs, derive tolerances from their spread."""
+    """Write golden values. Given several runs, measure their noise too."""
     from slurm_ci.agent.files import write
     from slurm_ci.checks.golden import files
     from slurm_ci.checks.golden.limits import describe
     from slurm_ci.checks.golden.update import build
-    from slurm_ci.checks.metrics import sources
+    from slurm_ci.checks.metrics import sources, steps
     from slurm_ci.checks.metrics.options import Options
     from slurm_ci.checks.metrics.series import Unreadable
 
@@ -114,7 +113,8 @@ def update(
             # It may be the run's own log, with the arguments swapped.
             raise ConfigError(f"{error}. To replace that file, delete it first") from None
     runs = [(str(path), sources.read(path, Options.of(settings))) for path in source]
-    fresh = build(runs, settings.metrics, previous)
+    settled = [(name, steps.settled(run)) for name, run in runs]
+    fresh = build(settled, settings.metrics, previous)
     try:
         golden.parent.mkdir(parents=True, exist_ok=True)
         write(str(golden.resolve()), fresh.text().encode())
@@ -122,7 +122,8 @@ def update(
         raise ConfigError(f"cannot write {golden}: {error.strerror}") from None
     print(f"Wrote {golden} from {len(runs)} run{'s' * (len(runs) > 1)}")
     for name, reference in sorted(fresh.metrics.items()):
-        print(f"  {name}: {describe(name, reference)}")
+        remark = steps.remark(runs[0][1], name, settled[0][1])
+        print(f"  {name}: {describe(name, reference)}" + (f"; {remark}" if remark else ""))
 
 
 def _settings(

@@ -82,6 +82,7 @@ class Rule(Section):
     exact: bool | None = Field(None, description="Allow no difference at any step.")
     rtol: Fraction | None = Field(None, description="Relative tolerance, such as 5%.")
     atol: Amount | None = Field(None, description="Absolute tolerance, added to the relative.")
+    drift: Fraction | None = Field(None, description="Mean deviation allowed over ten steps.")
     outliers: Count | None = Field(None, description="Steps of a curve that may be outside.")
     warmup: Count | None = Field(None, description="First values left out of medians and leaks.")
     peak: bool | None = Field(None, description="Compare peak memory with the golden peak.")
@@ -89,8 +90,10 @@ class Rule(Section):
 
     @model_validator(mode="after")
     def _one_way(self) -> Self:
-        if self.exact and (self.rtol or self.atol or self.outliers):
-            raise ValueError("`exact` allows no `rtol`, `atol` or `outliers`; drop one side")
+        if self.exact and (self.rtol or self.atol or self.drift or self.outliers):
+            raise ValueError(
+                "`exact` allows no `rtol`, `atol`, `drift` or `outliers`; drop one side"
+            )
         return self
 
 

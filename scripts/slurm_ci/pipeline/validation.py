@@ -1,11 +1,13 @@
 """The validate stage: what can be judged, or done, only once every job has ended."""
 
+import json
 from collections.abc import Mapping
 from pathlib import Path
 
 from slurm_ci.errors import ConfigError
 from slurm_ci.github.checkout import with_token
 from slurm_ci.pipeline.context import Context
+from slurm_ci.pipeline.state import Golden
 from slurm_ci.result import CheckResult, Verdict
 
 
@@ -52,3 +54,12 @@ def accept_goldens(context: Context, repository: Path) -> None:
             raise ConfigError(f"cannot write {state.golden.path}: {error.strerror}") from None
         written[state.golden.path] = name
         context.audience.note(f"Wrote {state.golden.path}; commit it.")
+        for line in _recorded(state.golden):
+            context.audience.note(context.masker.text(f"  {line}"))
+
+
+def _recorded(golden: Golden) -> list[str]:
+    from slurm_ci.checks.golden import files, limits
+
+    metrics = files.parse(json.loads(golden.text), golden.path).metrics
+    return [f"{name}: {limits.describe(name, metric)}" for name, metric in metrics.items()]

@@ -54,11 +54,22 @@ def check(job):
         (1, STEPS, {"deterministic": "true"}, "passed"),
         (1.0001, [40], {"deterministic": "true"}, "failed"),
         (1.0001, [40], {"metrics": {"loss": {"exact": "true"}}}, "failed"),
-        (1.049, STEPS, {}, "passed"),
+        (1.0049, STEPS, {}, "passed"),
+        (1.0051, STEPS, {}, "failed"),
+        (0.99, range(40, 46), {}, "failed"),
+        (1.049, [40], {}, "passed"),
+        (1.049, STEPS, {"metrics": {"loss": {"rtol": "5%"}}}, "passed"),
+        (1.02, STEPS, {"metrics": {"loss": {"drift": "2.1%"}}}, "passed"),
+        (1.02, STEPS, {"metrics": {"loss": {"rtol": "5%", "drift": "1%"}}}, "failed"),
         (1.051, STEPS, {}, "failed"),
         (0.949, STEPS, {}, "failed"),
-        (2, [40], {}, "passed"),
-        (2, [40, 41], {}, "failed"),
+        (1.2, [40], {}, "passed"),
+        (1.3, [40], {}, "failed"),
+        (1.2, [40, 41], {}, "failed"),
+        (1e9, [100], {}, "failed"),
+        (1e9, [100], {"metrics": {"loss": {"rtol": "5%"}}}, "failed"),
+        (1e9, [100], {"metrics": {"loss": {"outliers": "3"}}}, "failed"),
+        (2, [40, 41], {"metrics": {"loss": {"outliers": "3"}}}, "passed"),
         (2, [40], {"metrics": {"loss": {"outliers": "0"}}}, "failed"),
         (1.02, STEPS, {"metrics": {"loss": {"rtol": "1%"}}}, "failed"),
         (1.02, STEPS, {"metrics": {"loss": {"rtol": "0.03"}}, "deterministic": "true"}, "passed"),
@@ -88,7 +99,7 @@ def test_a_failure_gives_the_first_step_the_worst_both_values_and_the_way_out(ch
     result = check({"loss": flat(2)}, {"loss": {**flat(2), 30: 2.2, 31: 2.3, 70: 3}})
     assert result.reason == (
         "loss: diverged at step 30: 2.2, golden 2 (off by 10%); worst at step 70: 3, golden 2 "
-        "(off by 50%); 3 of 100 steps are outside 5%, and 1 may"
+        "(off by 50%); 3 of 100 steps differ by more than 5% (1 allowed)"
     )
     assert "--update-golden, or copy golden/train.json" in result.findings[-1].message
     [curve] = result.data["curves"]
@@ -187,7 +198,7 @@ def test_goldens_differ_by_gpu_and_cluster_with_a_fallback(job):
     files = ["{cluster}/{gpu}.json", "g.json"]
     accept(job, {"loss": flat(1)})
     job.gpu = "NVIDIA H100 80GB/HBM3"
-    assert judge.check(settings(file=files), job).result.reason == "as in g.json: loss"
+    assert judge.check(settings(file=files), job).result.reason.startswith("as in g.json: loss")
     assert accept(job, {"loss": flat(2)}, file=files).path == "lab/nvidia-h100-80gb-hbm3.json"
     assert judge.check(settings(file=files), job).result.verdict == "passed"
     job.gpu = "A100"
@@ -198,13 +209,13 @@ def test_the_candidate_is_stable_and_leaves_out_clocks(job):
     metrics = {"z": {2: 1.23456789, 10: 1e-7 / 3}, "a": {1: 1}, "timestamp": {1: 1e9}}
     text = accept(job, metrics).text
     assert json.loads(text) == {
-        "version": 1,
+        "version": 2,
         "metrics": {
             "a": {"kind": "curve", "values": {"1": 1}},
-            "z": {"kind": "curve", "values": {"2": 1.23457, "10": 3.3333e-8}},
+            "z": {"kind": "curve", "values": {"2": 1.23456789, "10": 1e-7 / 3}},
         },
     }
-    assert '\n        "2": 1.23457,\n' in text
+    assert '\n        "2": 1.23456789,\n' in text
     assert accept(job, dict(reversed(metrics.items()))).text == text
 
 
@@ -237,9 +248,11 @@ def test_long_curves_are_thinned_but_keep_their_failures(check):
 @pytest.mark.parametrize(
     ("name", "bad", "first_hopeless"),
     [
-        ("loss", {**flat(1), 10: 2, 20: 2}, 20),
+        ("loss", {**flat(1), 10: 1.2, 20: 1.2}, 20),
+        ("loss", {**flat(1), 10: 2}, 10),
+        ("loss", scaled(flat(1), 1.011, range(31, 101)), 35),
         ("loss", {**flat(1), 5: math.nan}, 5),
-        ("loss", {**flat(1), 10: 2}, None),
+        ("loss", {**flat(1), 10: 1.2}, None),
         ("step-time", flat(2), 61),
         ("step-time", {**flat(1), **dict.fromkeys(range(1, 55), 2)}, None),
         ("memory", {**flat(1), 33: 2}, 33),

@@ -96,16 +96,15 @@ def test_tolerances_come_from_the_spread_of_runs(golden, tmp_path):
             step_time={step: noise(1, 0.01) for step in falling()},
         )
 
-    assert "from the spread of 3 runs" in golden("update", "g.json", *map(run, range(3)))[1]
+    output = golden("update", "g.json", *map(run, range(3)))[1]
+    assert "loss: 100 steps from 10.055 to 2.77358; 3 runs differ by up to 0.46%" in output
+    assert "lr: 100 steps from 0.0001 to 0.0001; 3 runs repeat exactly" in output
     metrics = json.loads((tmp_path / "g.json").read_text())["metrics"]
-    assert 0.005 < metrics["loss"]["rtol"] < 0.02
-    assert 0.05 < metrics["reward"]["atol"] < 0.2
-    assert (metrics["lr"]["rtol"], metrics["step_time"]["rtol"]) == (0, 0.02)
     assert [golden("check", "g.json", run(seed))[0] for seed in range(3, 13)] == [0] * 10
-    assert golden("check", "g.json", run(13, bias=1.03))[0] == 1
+    assert golden("check", "g.json", run(13, bias=1.01))[0] == 1
     golden("update", "g.json", run(14))
     kept = json.loads((tmp_path / "g.json").read_text())["metrics"]
-    assert kept["loss"]["rtol"] == metrics["loss"]["rtol"]
+    assert kept["loss"]["noise"] == metrics["loss"]["noise"]
 
 
 @pytest.mark.parametrize(

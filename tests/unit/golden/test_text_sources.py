@@ -175,7 +175,7 @@ def test_a_folder_of_ranks_and_restarts(tmp_path):
         ("job.log", "hello\n", {"regex": r"loss (?P<loss>\S+)"}, "no line matches the regex"),
         ("job.log", "hello\n", {}, "no metrics found"),
         ("m.csv", "", {}, "no metrics found"),
-        ("g.json", '{"version": 2, "metrics": {}}\n', {"format": "golden"}, "version 2 is unknown"),
+        ("g.json", '{"version": 3, "metrics": {}}\n', {"format": "golden"}, "version 3 is unknown"),
         ("g.json", '{"a": {"values": {"1": 1, "1": 2}}}', {}, "the key '1' appears twice"),
         ("g.json", '{"a": {"values": {"7": "x"}}}', {}, "a: step 7: 'x' is not a number"),
         ("g.json", "{\n<<<<<<< ours\n=======\n", {}, "line 2, column 1.*merge conflict"),

@@ -1,16 +1,23 @@
 """Judge one metric of a run against its reference."""
 
 import difflib
+import itertools
 import math
 import statistics
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from slurm_ci.checks.golden import leaks
+from slurm_ci.checks.golden import leaks, noise
 from slurm_ci.checks.golden.files import Reference
 from slurm_ci.checks.golden.limits import Limits, percent, resolve
-from slurm_ci.checks.metrics.series import Run, Series
+from slurm_ci.checks.metrics.names import is_gradient_norm, is_loss
+from slurm_ci.checks.metrics.series import Precision, Run, Series
 from slurm_ci.config.golden import Kind, Rule
+
+MOST_VALUES = 10_000
+"""Of a longer series, about as many are recorded, or looked at where no golden value asks."""
+_TIPPED_DIGITS = 3
+"""How many last digits in one window may be off by one without counting as drift."""
 
 
 @dataclass
@@ -22,6 +29,10 @@ class Comparison:
     expected: dict[int, float]
     actual: dict[int, float]
     summary: str = ""
+    remarks: list[str] = field(default_factory=list)
+    """What a reader should know, whatever the verdict."""
+    worst: float = 0.0
+    """The largest relative deviation of a curve."""
     outside: list[int] = field(default_factory=list)
     wrong: list[str] = field(default_factory=list)
     """Problems that no later step can put right."""
@@ -32,7 +43,15 @@ class Comparison:
 
     @property
     def problems(self) -> list[str]:
-        return [f"{self.metric}: {problem}" for problem in self.wrong + self.lacking]
+        problems = [f"{self.metric}: {problem}" for problem in self.wrong + self.lacking]
+        if problems:
+            problems[-1] = "; ".join([problems[-1], *self.remarks])
+        return problems
+
+    @property
+    def account(self) -> str:
+        """Of a comparison that passed."""
+        return "; ".join([f"{self.metric}: {self.summary}", *self.remarks])
 
     @property
     def common(self) -> list[int]:
@@ -51,20 +70,27 @@ def listing(name: str, names: Iterable[str]) -> str:
 
 
 def compare(
-    name: str, rule: Rule, reference: Reference, run: Run, exact: bool, against: str = "golden"
+    name: str,
+    rule: Rule,
+    reference: Reference,
+    run: Run,
+    exact: bool,
+    against: str = "golden",
+    alike: bool = True,
 ) -> Comparison:
-    series = run.get(name, Series())
-    expected, actual = _align(reference, series)
-    limits = resolve(name, rule, reference, len(expected), exact)
+    series = run.get(name, Series()).ordered()
+    expected, actual = align(reference, series)
+    limits = resolve(name, rule, reference, exact, alike)
     result = Comparison(name, limits, against, expected, actual)
     if not expected:
         result.lacking.append(f"{against} has no finite value, so there is nothing to compare")
     elif name not in run:
         result.lacking.append(f"the run did not log it; it logged {listing(name, run)}")
     else:
-        _completeness(result, reference.by_position)
+        _finiteness(result, reference, series)
+        _completeness(result, reference, series)
         if limits.kind is Kind.CURVE:
-            _curve(result)
+            _curve(result, reference.precision)
         elif limits.kind is Kind.MEMORY:
             _memory(result)
         else:
@@ -72,35 +98,64 @@ def compare(
     return result
 
 
-def _align(reference: Reference, series: Series) -> tuple[dict[int, float], dict[int, float]]:
-    """The finite reference values and the run's, both by step and rounded alike."""
-    actual = {step: reference.rounded(value) for step, value in series.by_step().items()}
-    expected = {
-        step: reference.rounded(value)
-        for step, value in reference.values.items()
-        if math.isfinite(value)
-    }
+def align(reference: Reference, series: Series) -> tuple[dict[int, float], dict[int, float]]:
+    """The finite reference values and the ordered run's, both by step and rounded alike."""
+    rounded = reference.precision.rounded
+    sample = series.sample(MOST_VALUES)
+    if reference.average:
+        steps = list(sample)
+        stated = dict.fromkeys(steps[len(steps) // 3 :] or [1], reference.values[0])
+    else:
+        stated = _by_step(reference, series)
+    expected = {step: rounded(value) for step, value in stated.items() if math.isfinite(value)}
+    if len(sample) < len(series.steps):
+        sample = dict(sorted((sample | series.at(expected)).items()))
+    return expected, {step: rounded(value) for step, value in sample.items()}
+
+
+def _by_step(reference: Reference, series: Series) -> dict[int, float]:
+    values, steps = reference.logged(), series.steps
     if not reference.by_position:
-        return expected, actual
-    steps = list(actual)
-    if reference.average and expected:
-        return dict.fromkeys(steps[len(steps) // 3 :] or [1], expected[0]), actual
+        return values
     if not series.numbered:
-        return {position + 1: value for position, value in expected.items()}, actual
+        return {position + 1: value for position, value in values.items()}
     # Positions past the end of the run have no step: they go on counting from its last.
     beyond = (steps[-1] if steps else 0) - len(steps) + 1
-    return {steps[i] if i < len(steps) else beyond + i: v for i, v in expected.items()}, actual
+    return {steps[i] if i < len(steps) else beyond + i: v for i, v in values.items()}
 
 
-def _completeness(result: Comparison, by_position: bool) -> None:
+def _finiteness(result: Comparison, reference: Reference, series: Series) -> None:
+    """A loss must be finite even where the reference does not say what it should be."""
+    expected, stated = result.expected, _by_step(reference, series)
+    overflows = {step for step, value in stated.items() if not math.isfinite(value)}
+    if overflows and is_gradient_norm(result.metric) and not result.limits.exact:
+        return  # Under loss scaling, noise decides which steps overflow.
+    everywhere = is_loss(result.metric)
+    broken = (
+        (step, value)
+        for step, value in series.not_finite()
+        if step in expected or (everywhere and step not in overflows)
+    )
+    if not (first := next(broken, None)):
+        return
+    steps = [first[0], *(step for step, _ in itertools.islice(broken, MOST_VALUES))]
+    count = len(steps) + sum(1 for _ in broken)
+    theirs = f"is {show(expected[first[0]])}" if first[0] in expected else "has no value"
+    result.outside += steps
+    result.acceptable = False
+    result.wrong.append(
+        f"{first[1]} at step {first[0]}, where {result.against} {theirs}; "
+        f"not finite at {count:,} of {len(series.steps):,} steps"
+    )
+
+
+def _completeness(result: Comparison, reference: Reference, series: Series) -> None:
     expected, actual = result.expected, result.actual
-    broken = [step for step in expected if not math.isfinite(actual.get(step, 0))]
-    if broken:
-        result.outside += broken
-        result.acceptable = False
-        result.wrong.append(
-            f"{actual[broken[0]]} at step {broken[0]}, where {result.against} is "
-            f"{show(expected[broken[0]])}; not finite at {len(broken)} of {len(expected)} steps"
+    others = len(series.steps) - sum(step in actual for step in expected)
+    if others and not reference.average:
+        result.remarks.append(
+            f"{others:,} of the run's {len(series.steps):,} steps were not compared, since "
+            f"{result.against} has no value for them"
         )
     last = max(actual)
     gaps = [step for step in expected if step not in actual and step < last]
@@ -111,12 +166,12 @@ def _completeness(result: Comparison, by_position: bool) -> None:
         )
     if last < max(expected):
         more = f"goes on to step {max(expected)}"
-        if by_position:
+        if reference.by_position:
             more = f"needs {max(expected) - last} more values"
         result.lacking.append(f"the run ended early, at step {last}; {result.against} {more}")
 
 
-def _curve(result: Comparison) -> None:
+def _curve(result: Comparison, precision: Precision) -> None:
     limits, expected, actual = result.limits, result.expected, result.actual
     gaps = {step: abs(actual[step] - expected[step]) for step in result.common}
 
@@ -129,27 +184,79 @@ def _curve(result: Comparison) -> None:
 
     def describe(step: int) -> str:
         by = percent(relative(step)) if expected[step] else show(gaps[step])
-        return (
-            f"step {step}: {show(actual[step])}, {result.against} {show(expected[step])} "
-            f"(off by {by})"
-        )
+        ours, theirs = show(actual[step]), show(expected[step])
+        if ours == theirs:
+            ours, theirs = repr(actual[step]), repr(expected[step])
+        return f"step {step}: {ours}, {result.against} {theirs} (off by {by})"
 
-    outside = [step for step, gap in gaps.items() if gap > limits.margin(expected[step])]
+    sample = itertools.islice(gaps, 0, None, len(gaps) // 200 + 1)
+    digits = noise.Digits.of(value for step in sample for value in (actual[step], expected[step]))
     differing = [step for step, gap in gaps.items() if gap]
+    units = {
+        step: digits.unit(expected[step]) for step in differing if digits and not limits.stated
+    }
+    outside = [s for s in differing if gaps[s] > max(limits.margin(expected[s]), units.get(s, 0))]
+    far = [step for step in outside if gaps[step] > limits.outlier_margin(expected[step])]
     result.outside = sorted(result.outside + outside)
+    result.worst = max(map(relative, differing), default=0.0)
     if len(outside) > limits.outliers:
-        how = "differ" if limits.exact else f"are outside {limits}"
+        how = "differ" if limits.exact else f"differ by more than {limits}"
         result.wrong.append(
             f"diverged at {describe(outside[0])}; worst at {describe(max(outside, key=severity))}; "
-            f"{len(outside)} of {len(gaps)} steps {how}, and {limits.outliers} may"
+            f"{len(outside)} of {len(gaps)} steps {how} ({limits.outliers} allowed)"
+        )
+    elif far:
+        result.wrong.append(
+            f"too far off even for an outlier at {describe(max(far, key=severity))}"
         )
     elif differing:
         result.summary = (
             f"{len(gaps) - len(outside)} of {len(gaps)} steps within {limits}; "
             f"worst at {describe(max(differing, key=severity))}"
         )
-    else:
+        _drift(result, set(outside), units)
+    elif precision is Precision.AS_LOGGED or result.against != "golden":
         result.summary = f"{len(gaps)} steps equal"
+    else:
+        result.summary = f"{len(gaps)} steps equal to five decimals; the file holds no more"
+
+
+def _drift(result: Comparison, outliers: set[int], units: dict[int, float]) -> None:
+    """Small deviations that last, as a slightly wrong update leaves them."""
+    expected, actual, steps, limit = (
+        result.expected,
+        result.actual,
+        result.common,
+        result.limits.drift,
+    )
+    window = min(noise.WINDOW, len(expected))
+    if limit is None or len(steps) < window:
+        return
+    scale = noise.smallest_scale(expected.values())
+    gaps = [0 if s in outliers else noise.deviation(actual[s], expected[s], scale) for s in steps]
+    means = noise.drifts(gaps, window)
+    tipped = [
+        min(gap, noise.deviation(expected[s] + units.get(s, 0), expected[s], scale))
+        for s, gap in zip(steps, gaps, strict=True)
+    ]
+    over = [
+        start
+        for start, mean in enumerate(means)
+        if mean > limit * (1 + 1e-6)
+        and mean - sum(sorted(tipped[start : start + window])[-_TIPPED_DIGITS:]) / window > limit
+    ]
+    if not over:
+        result.summary += f"; drift {percent(max(means))} ({percent(limit)} allowed)"
+        return
+    worst = max(over, key=means.__getitem__)
+    span = steps[worst : worst + window]
+    ours, theirs = (statistics.fmean(side[step] for step in span) for side in (actual, expected))
+    result.outside = sorted({*result.outside, *(s for i in over for s in steps[i : i + window])})
+    result.wrong.append(
+        f"drifted from step {steps[over[0]]} on; steps {span[0]} to {span[-1]} are off by "
+        f"{percent(means[worst])} on average ({percent(limit)} allowed): their mean is {ours:.6g}, "
+        f"{result.against} {theirs:.6g}"
+    )
 
 
 def _speed(result: Comparison, average: bool) -> None:

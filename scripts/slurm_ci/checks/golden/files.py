@@ -2,21 +2,18 @@
 
 import json
 import math
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from slurm_ci.checks.metrics.series import Run, Series, Unreadable
+from slurm_ci.checks.golden.noise import Noise
+from slurm_ci.checks.metrics.series import Precision, Run, Series, Unreadable
 from slurm_ci.checks.metrics.text import brief, load_json, number, step_number
 from slurm_ci.config.golden import Kind
 
-VERSION = 1
-_KEYS = ("kind", "rtol", "atol", "runs", "ranks", "values")
-
-
-def rounded(value: float) -> float:
-    """Five decimals, as in Megatron, but at least five digits, so that a learning rate survives."""
-    return round(value, 5) if abs(value) >= 0.1 else float(f"{value:.4e}")
+VERSION = 2
+_KEYS = ("kind", "rtol", "atol", "drift", "runs", "noise", "ranks", "precision", "values")
+_NOISE_KEYS = ("runs", "step", "drift", "first")
 
 
 @dataclass(frozen=True)
@@ -28,37 +25,41 @@ class Reference:
     kind: Kind | None = None
     rtol: float | None = None
     atol: float | None = None
+    drift: float | None = None
     runs: int = 1
+    """How many runs version 1 derived `rtol` or `atol` from."""
+    noise: Noise | None = None
     ranks: int = 1
     by_position: bool = False
     """The keys of `values` count logged values from 0, as in Megatron's older format."""
     average: bool = False
     """The one value is a mean over the last two thirds of the run, as in that format too."""
-    five_decimals: bool = False
+    precision: Precision = Precision.AS_LOGGED
+    nan_is_absent: bool = False
+    """Megatron writes "nan" for a step that logged nothing."""
 
-    def rounded(self, value: float) -> float:
-        return round(value, 5) if self.five_decimals else rounded(value)
+    def logged(self) -> dict[int, float]:
+        values = self.values.items()
+        return {step: v for step, v in values if not (self.nan_is_absent and math.isnan(v))}
 
 
 @dataclass(frozen=True)
 class GoldenFile:
     metrics: dict[str, Reference] = field(default_factory=dict)
+    gpu: str = ""
+    """The type on which the values were recorded, if that is known."""
 
     def as_run(self) -> Run:
         """The values, to stand in for a run's."""
         run = {}
         for name, metric in self.metrics.items():
-            # Megatron writes "nan" for a step that logged nothing.
-            values = {
-                step: value
-                for step, value in metric.values.items()
-                if not (metric.five_decimals and math.isnan(value))
-            }
+            values = metric.logged()
             run[name] = Series(
                 [step + metric.by_position for step in values],
                 list(values.values()),
                 numbered=not metric.by_position,
                 ranks=metric.ranks,
+                precision=metric.precision,
             )
         return run
 
@@ -70,15 +71,19 @@ class GoldenFile:
                 "kind": metric.kind,
                 "rtol": metric.rtol,
                 "atol": metric.atol,
+                "drift": metric.drift,
                 "runs": metric.runs if metric.runs > 1 else None,
+                "noise": asdict(metric.noise) if metric.noise else None,
                 "ranks": metric.ranks if metric.ranks > 1 else None,
+                "precision": None if metric.precision is Precision.AS_LOGGED else metric.precision,
                 "values": {
                     step: value if math.isfinite(value) else str(value)
                     for step, value in metric.values.items()
                 },
             }
             metrics[name] = {key: value for key, value in entry.items() if value is not None}
-        return json.dumps({"version": VERSION, "metrics": metrics}, indent=2) + "\n"
+        gpu = {"gpu": self.gpu} if self.gpu else {}
+        return json.dumps({"version": VERSION, **gpu, "metrics": metrics}, indent=2) + "\n"
 
 
 def load(path: Path, name: str) -> GoldenFile:
@@ -92,30 +97,57 @@ def parse(document: Any, name: str) -> GoldenFile:
     document = _object(document, name, "a golden file")
     if "version" not in document:
         return GoldenFile(dict(_megatron(key, entry, name) for key, entry in document.items()))
-    if number(document["version"]) != VERSION:
+    version = number(document["version"])
+    if version not in (1, VERSION):
         raise Unreadable(
             f"{name}: version {brief(document['version'])} is unknown to this slurm-ci, which "
-            f"reads version {VERSION}; upgrade it"
+            f"reads versions 1 and {VERSION}; upgrade it"
         )
-    metrics = _object(document.get("metrics"), name, "metrics")
-    return GoldenFile({key: _ours(entry, f"{name}: {key}") for key, entry in metrics.items()})
+    metrics = _object(document.get("metrics"), name, "metrics").items()
+    return GoldenFile(
+        {key: _ours(entry, f"{name}: {key}", version == 1) for key, entry in metrics},
+        str(document.get("gpu") or ""),
+    )
 
 
-def _ours(entry: Any, where: str) -> Reference:
-    entry = _object(entry, where, "a metric")
-    if unknown := sorted(set(entry) - set(_KEYS)):
-        raise Unreadable(f"{where}: unknown key {brief(unknown[0])}; use {', '.join(_KEYS)}")
-    kind = entry.get("kind")
-    if kind is not None and kind not in list(Kind):
-        raise Unreadable(f"{where}: kind is {brief(kind)}; use {', '.join(Kind)}")
+def _ours(entry: Any, where: str, version_1: bool) -> Reference:
+    entry = _known_keys(_object(entry, where, "a metric"), _KEYS, where)
+    for key, choices in (("kind", list(Kind)), ("precision", list(Precision))):
+        if entry.get(key) is not None and entry[key] not in choices:
+            raise Unreadable(f"{where}: {key} is {brief(entry[key])}; use {', '.join(choices)}")
+    values = _by_step(entry.get("values"), where)
+    precision = Precision(entry.get("precision") or Precision.AS_LOGGED)
     return Reference(
-        _by_step(entry.get("values"), where),
-        Kind(kind) if kind else None,
+        values,
+        Kind(entry["kind"]) if entry.get("kind") else None,
         _amount(entry, "rtol", where),
         _amount(entry, "atol", where),
+        _amount(entry, "drift", where),
         int(_amount(entry, "runs", where) or 1),
+        None if entry.get("noise") is None else _noise(entry["noise"], f"{where}: noise"),
         int(_amount(entry, "ranks", where) or 1),
+        precision=_if_rounded(values, Precision.FIVE_DIGITS) if version_1 else precision,
     )
+
+
+def _noise(entry: Any, where: str) -> Noise:
+    entry = _known_keys(_object(entry, where, "it"), _NOISE_KEYS, where)
+    runs, *gaps = (_amount(entry, key, where) or 0.0 for key in _NOISE_KEYS)
+    if runs < 2:
+        raise Unreadable(f"{where}: runs must be at least 2; to choose a tolerance, set rtol")
+    return Noise(int(runs), *gaps)
+
+
+def _known_keys(entry: dict[str, Any], keys: tuple[str, ...], where: str) -> dict[str, Any]:
+    if unknown := sorted(set(entry) - set(keys)):
+        raise Unreadable(f"{where}: unknown key {brief(unknown[0])}; use {', '.join(keys)}")
+    return entry
+
+
+def _if_rounded(values: dict[int, float], usual: Precision) -> Precision:
+    """Whoever wrote more digits than the format's own tool does meant them."""
+    finite = filter(math.isfinite, values.values())
+    return usual if all(usual.rounded(value) == value for value in finite) else Precision.AS_LOGGED
 
 
 def _megatron(key: str, entry: Any, name: str) -> tuple[str, Reference]:
@@ -125,7 +157,9 @@ def _megatron(key: str, entry: Any, name: str) -> tuple[str, Reference]:
         return "iteration-time", Reference(values, Kind.TIME, by_position=True, average=True)
     entry = _object(entry, where, "a metric")
     if not isinstance(entry.get("values"), list):
-        return key, Reference(_by_step(entry.get("values"), where), five_decimals=True)
+        values = _by_step(entry.get("values"), where)
+        precision = _if_rounded(values, Precision.FIVE_DECIMALS)
+        return key, Reference(values, precision=precision, nan_is_absent=True)
     start = step_number(entry.get("start_step"), f"{where}: start_step")
     interval = step_number(entry.get("step_interval"), f"{where}: step_interval")
     if start < 0 or interval < 1:
@@ -134,7 +168,8 @@ def _megatron(key: str, entry: Any, name: str) -> tuple[str, Reference]:
         start + index * interval: _value(value, f"{where}: value {index + 1}")
         for index, value in enumerate(entry["values"])
     }
-    return key, Reference(values, by_position=True, five_decimals=True)
+    precision = _if_rounded(values, Precision.FIVE_DECIMALS)
+    return key, Reference(values, by_position=True, precision=precision, nan_is_absent=True)
 
 
 def _object(value: Any, where: str, what: str) -> dict[str, Any]:

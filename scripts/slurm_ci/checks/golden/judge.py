@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from slurm_ci.checks.evidence import Evidence
-from slurm_ci.checks.golden import curves, files
-from slurm_ci.checks.golden.compare import Comparison, compare, listing
+from slurm_ci.checks.golden import curves, divergence, files, noise
+from slurm_ci.checks.golden.compare import Comparison, align, compare, listing
 from slurm_ci.checks.golden.files import GoldenFile
-from slurm_ci.checks.golden.limits import kind_of
+from slurm_ci.checks.golden.limits import describe, is_lone_timing, kind_of, percent
 from slurm_ci.checks.golden.update import build
-from slurm_ci.checks.metrics import sources
-from slurm_ci.checks.metrics.names import is_learning_rate
+from slurm_ci.checks.metrics import sources, steps
+from slurm_ci.checks.metrics.names import is_learning_rate, is_loss
 from slurm_ci.checks.metrics.options import Options
 from slurm_ci.checks.metrics.series import Run, Unreadable
 from slurm_ci.config.golden import Golden, Kind, Metrics, Rule
@@ -42,41 +42,96 @@ class Hopeless:
     result: CheckResult
 
 
-def compare_all(settings: Metrics, golden: GoldenFile, run: Run, name: str) -> list[Comparison]:
-    """Raises Unreadable unless there is something to compare. `name` is the golden file's."""
-    rules = settings.metrics or dict.fromkeys(golden.metrics, Rule())
+def compare_all(
+    settings: Metrics,
+    golden: GoldenFile,
+    run: Run,
+    name: str,
+    *,
+    gpu: str | None = None,
+    for_curves: Rule | None = None,
+) -> list[Comparison]:
+    """Raises Unreadable unless there is something to compare. `name` is the golden file's.
+
+    `gpu` is the type that the run had, if that is known. `for_curves` is the tolerance of each
+    curve that has none in `settings`.
+    """
+    rules = dict(settings.metrics or dict.fromkeys(golden.metrics, Rule()))
     if not rules:
         raise Unreadable(f"{name} holds no metric, so there is nothing to compare")
-    for metric in rules:
+    for metric, rule in rules.items():
         if metric not in golden.metrics:
             raise Unreadable(f"{name} has no {metric!r}, but {listing(metric, golden.metrics)}")
+        is_curve = kind_of(metric, rule, golden.metrics[metric]) is Kind.CURVE
+        if for_curves and is_curve and (rule.exact, rule.rtol, rule.atol) == (None, None, None):
+            rules[metric] = rule.model_copy(update=for_curves.model_dump(exclude_none=True))
+    settled = steps.settled(run)
+    lead, unlike = _other_hardware(golden, settled, gpu)
     exact = bool(settings.deterministic)
-    comparisons = [compare(m, rule, golden.metrics[m], run, exact) for m, rule in rules.items()]
+    comparisons = [
+        compare(metric, rule, golden.metrics[metric], settled, exact, alike=not unlike)
+        for metric, rule in rules.items()
+    ]
+    for each in comparisons:
+        each.remarks += filter(None, [steps.remark(run, each.metric, settled)])
+        if unlike and each.metric == lead and each.worst and not each.limits.stated:
+            each.remarks.append(f"judged as on other hardware, since {unlike}")
+    _note_divergence(comparisons, settled)
+    if not settings.metrics:
+        _excuse_lone_timings(comparisons, golden)
     # A wrong learning rate explains a wrong loss, so it is named first.
     return sorted(
         curves.in_order(comparisons), key=lambda c: not (c.wrong and is_learning_rate(c.metric))
     )
 
 
-def with_curve_rule(settings: Metrics, golden: GoldenFile, default: Rule) -> Metrics:
-    """`settings` with the tolerance of `default` for each curve that names none of its own."""
-    tolerance = default.model_dump(exclude_none=True)
-    rules = dict(settings.metrics or dict.fromkeys(golden.metrics, Rule()))
-    for name, rule in rules.items():
-        is_curve = kind_of(name, rule, golden.metrics.get(name)) is Kind.CURVE
-        if is_curve and (rule.exact, rule.rtol, rule.atol) == (None, None, None):
-            rules[name] = rule.model_copy(update=tolerance)
-    return settings.model_copy(update={"metrics": rules})
+def _other_hardware(golden: GoldenFile, run: Run, gpu: str | None) -> tuple[str, str]:
+    """The loss that tells, and any sign that the measured noise does not hold for this run."""
+    measured = {name: metric for name, metric in golden.metrics.items() if metric.noise}
+    losses = [name for name in measured if is_loss(name) and name in run]
+    lead = max(losses, key=lambda name: len(measured[name].values), default="")
+    if gpu is not None and golden.gpu and gpu != golden.gpu:
+        return lead, f"golden was recorded on {golden.gpu}"
+    if not lead or not (its_noise := measured[lead].noise):
+        return lead, ""
+    same_gpu = bool(gpu) and gpu == golden.gpu
+    return lead, noise.other_arithmetic(its_noise, *align(measured[lead], run[lead]), same_gpu)
+
+
+def _note_divergence(comparisons: Sequence[Comparison], run: Run) -> None:
+    """It may lie beyond the golden steps, or in a norm that the golden file does not hold."""
+    by_name = {comparison.metric: comparison for comparison in comparisons}
+    for name, how in divergence.find(run, by_name):
+        told = by_name.get(name) or next(c for c in comparisons if is_loss(c.metric))
+        if told.acceptable:
+            told.acceptable = False
+            told.lacking.append(f"the run diverged: {name} {how}")
+
+
+def _excuse_lone_timings(comparisons: Sequence[Comparison], golden: GoldenFile) -> None:
+    lone = [
+        each
+        for each in comparisons
+        if is_lone_timing(each.limits.kind, len(each.expected))
+        and not (each.limits.stated or golden.metrics[each.metric].average)
+    ]
+    for each in lone if len(lone) < len(comparisons) else ():
+        each.summary = each.summary or "not logged"
+        each.remarks = ["too few samples to judge; to judge it anyway, name it or give it an rtol"]
+        each.wrong, each.lacking, each.outside = [], [], []
 
 
 def check(
     settings: Golden, evidence: Evidence, *, update: bool = False, repeats: Sequence[Evidence] = ()
 ) -> Outcome:
-    """With `update`, judge against the candidate: only a leak or a diverged run fails."""
+    """With `update`, judge against the candidate: only a leak or a diverged run fails.
+
+    `repeats` are more runs of the job, from which the candidate gets its noise.
+    """
     paths = _paths(settings, evidence)
+    options = Options.of(settings)
     try:
-        run = sources.of_job(evidence, settings.source, Options.of(settings))
-        again = [sources.of_job(each, settings.source, Options.of(settings)) for each in repeats]
+        runs = [sources.of_job(each, settings.source, options) for each in (evidence, *repeats)]
     except Unreadable as error:
         return Outcome(_failed([str(error)]))
     path, golden, problem = paths[0], GoldenFile(), ""
@@ -84,7 +139,7 @@ def check(
         path, golden = _load(paths, evidence)
     except Unreadable as error:
         problem = str(error)
-    fresh, refusal = _fresh(settings, evidence, [run, *again], golden)
+    fresh, refusal = _fresh(settings, evidence, runs, golden)
     candidate = Candidate(paths[0], fresh.text()) if fresh else None
     if update:
         path, golden, problem = paths[0], fresh or golden, refusal
@@ -95,11 +150,15 @@ def check(
     try:
         if problem:
             raise Unreadable(problem)
-        comparisons = compare_all(settings, golden, run, path)
+        judged = [compare_all(settings, golden, run, path, gpu=evidence.gpu) for run in runs]
     except Unreadable as error:
         return Outcome(_failed([str(error)], "" if update else advice), candidate)
-    acceptable = all(comparison.acceptable for comparison in comparisons) and not refusal
-    return Outcome(_result(comparisons, path, advice if acceptable else ""), candidate)
+    unacceptable = [each for each in judged if not all(c.acceptable for c in each)]
+    if unacceptable:
+        return Outcome(_result(unacceptable[0], path, ""), candidate)
+    if update:
+        return Outcome(_recorded(judged, golden, path), candidate)
+    return Outcome(_result(judged[0], path, "" if refusal else advice), candidate)
 
 
 def hopeless(settings: Golden, evidence: Evidence) -> Hopeless | None:
@@ -107,7 +166,7 @@ def hopeless(settings: Golden, evidence: Evidence) -> Hopeless | None:
     try:
         path, golden = _load(_paths(settings, evidence), evidence)
         run = sources.of_job(evidence, settings.source, Options.of(settings, unfinished=True))
-        comparisons = compare_all(settings, golden, run, path)
+        comparisons = compare_all(settings, golden, run, path, gpu=evidence.gpu)
     except Unreadable:
         # A file may be half written, and a job with no golden file should finish and make one.
         # What is still unreadable at the end is reported by `check`.
@@ -146,9 +205,14 @@ def _load(paths: Sequence[str], evidence: Evidence) -> tuple[str, GoldenFile]:
 def _fresh(
     settings: Golden, evidence: Evidence, runs: Sequence[Run], previous: GoldenFile
 ) -> tuple[GoldenFile | None, str]:
-    """The golden file that this run makes, or why it makes none."""
+    """The golden file that these runs make, or why they make none."""
+    job = f"job {evidence.job}"
+    named = [
+        (f"run {number} of {job}" if len(runs) > 1 else job, steps.settled(run))
+        for number, run in enumerate(runs, 1)
+    ]
     try:
-        return build([(f"job {evidence.job}", run) for run in runs], settings.metrics, previous), ""
+        return build(named, settings.metrics, previous, evidence.gpu), ""
     except Unreadable as error:
         return None, str(error)
 
@@ -163,11 +227,30 @@ def _failed(problems: Sequence[str], advice: str = "", file: str | None = None) 
     )
 
 
+def _drawn(comparisons: Sequence[Comparison]) -> dict[str, object]:
+    return {"curves": [curves.curve(c) for c in comparisons[: curves.MOST_CURVES]]}
+
+
 def _result(comparisons: Sequence[Comparison], path: str, advice: str) -> CheckResult:
-    data = {"curves": [curves.curve(c) for c in comparisons[: curves.MOST_CURVES]]}
+    data = _drawn(comparisons)
     if problems := [problem for comparison in comparisons for problem in comparison.problems]:
         return _failed(problems, advice, path).model_copy(update={"data": data})
-    names = ", ".join(comparison.metric for comparison in comparisons[:4])
-    more = f" and {len(comparisons) - 4} more" if len(comparisons) > 4 else ""
-    reason = f"as in {path}: {names}{more}"
+    lead = max(comparisons, key=lambda c: (is_loss(c.metric), len(c.expected)))
+    reason = f"as in {path}: {lead.account}"
+    if others := [comparison for comparison in comparisons if comparison is not lead]:
+        names = ", ".join(comparison.metric for comparison in others[:3])
+        reason += f"; also {names}" + (f" and {len(others) - 3} more" if len(others) > 3 else "")
+        worst = max(others, key=lambda comparison: comparison.worst)
+        if worst.worst:
+            reason += f" ({worst.metric} is off the most, by {percent(worst.worst)})"
     return CheckResult(name=NAME, verdict=Verdict.PASSED, reason=reason, data=data)
+
+
+def _recorded(judged: Sequence[Sequence[Comparison]], golden: GoldenFile, path: str) -> CheckResult:
+    """`judged` has each run's comparisons with the file that they made together."""
+    lead = max(judged[0], key=lambda c: (is_loss(c.metric), len(c.expected)))
+    parts = [f"{lead.metric}: {describe(lead.metric, golden.metrics[lead.metric])}", *lead.remarks]
+    if problems := [problem for each in judged for c in each for problem in c.problems]:
+        parts.append(f"these very runs would not all pass, so loosen the tolerance ({problems[0]})")
+    reason = f"recorded for {path}: {'; '.join(parts)}"
+    return CheckResult(name=NAME, verdict=Verdict.PASSED, reason=reason, data=_drawn(judged[0]))

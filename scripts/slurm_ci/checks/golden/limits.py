@@ -1,18 +1,27 @@
-"""The limits that hold for a metric: the config's, else the golden file's, else Megatron's."""
+"""The limits that hold for a metric: the config's, the file's, its noise's, or the defaults."""
 
+import math
 from dataclasses import dataclass
 
 from slurm_ci.checks.golden.files import Reference
-from slurm_ci.checks.metrics.names import guess_kind
+from slurm_ci.checks.golden.noise import WINDOW, smallest_scale
+from slurm_ci.checks.metrics.names import guess_kind, is_learning_rate, is_loss
 from slurm_ci.checks.metrics.series import Unreadable
 from slurm_ci.config.golden import Kind, Rule
 
 RTOL = 0.05
 NUM_ZEROS_RTOL = 0.2
+DRIFT = 0.005
 LEAK = 0.02
+FEWEST_TIMINGS = 3
+# The shares of RTOL and DRIFT that are left however little noise was measured.
+_LEAST_IF_NOISY = 0.1
+_LEAST_IF_EXACT = 0.02
+_OUTLIER_MARGINS = 5
 
 _APPLIES_TO = {
     "outliers": {Kind.CURVE},
+    "drift": {Kind.CURVE},
     "warmup": {Kind.TIME, Kind.THROUGHPUT, Kind.MEMORY},
     "peak": {Kind.MEMORY},
     "leak": {Kind.MEMORY},
@@ -24,7 +33,12 @@ class Limits:
     kind: Kind
     rtol: float
     atol: float
+    stated: bool
+    """Whether someone chose `rtol` and `atol`."""
+    least_margin: float
+    drift: float | None
     outliers: int
+    outlier_rtol: float
     warmup: int
     peak: bool
     leak: float
@@ -35,7 +49,10 @@ class Limits:
 
     def margin(self, reference: float) -> float:
         # The last term keeps a value that is exactly on the edge inside, despite binary floats.
-        return (self.atol + self.rtol * abs(reference)) * (1 + 1e-9)
+        return max(self.atol + self.rtol * abs(reference), self.least_margin) * (1 + 1e-9)
+
+    def outlier_margin(self, reference: float) -> float:
+        return max(_OUTLIER_MARGINS * self.margin(reference), self.outlier_rtol * abs(reference))
 
     def __str__(self) -> str:
         parts = [percent(self.rtol)] * bool(self.rtol) + [f"{self.atol:g}"] * bool(self.atol)
@@ -43,15 +60,23 @@ class Limits:
 
 
 def percent(fraction: float) -> str:
-    return f"{fraction:.0%}" if fraction >= 10 else f"{fraction * 100:.3g}%"
+    return f"{fraction:,.0%}" if fraction >= 10 else f"{fraction * 100:.3g}%"
 
 
 def kind_of(name: str, rule: Rule, reference: Reference | None) -> Kind:
     return rule.kind or (reference and reference.kind) or guess_kind(name)
 
 
-def resolve(name: str, rule: Rule, reference: Reference, count: int, exact: bool) -> Limits:
-    """`count` is how many values there are to compare; `exact` is the default for curves."""
+def is_lone_timing(kind: Kind, count: int) -> bool:
+    """So few samples of a speed say more about the machine's mood than about the code."""
+    return kind in (Kind.TIME, Kind.THROUGHPUT) and count < FEWEST_TIMINGS
+
+
+def resolve(
+    name: str, rule: Rule, reference: Reference, exact: bool = False, alike: bool = True
+) -> Limits:
+    """`exact` is the default for curves. Noise tightens the limits only for a run that is `alike`:
+    one that computes as those did in which it was measured."""
     kind = kind_of(name, rule, reference)
     for key, kinds in _APPLIES_TO.items():
         if getattr(rule, key) is not None and kind not in kinds:
@@ -59,33 +84,84 @@ def resolve(name: str, rule: Rule, reference: Reference, count: int, exact: bool
                 f"metrics: {name}: `{key}` means nothing for a {kind} metric; "
                 "remove it, or set `kind`"
             )
-    if rule.rtol is not None or rule.atol is not None:
-        rtol, atol = rule.rtol or 0.0, rule.atol or 0.0
-    elif rule.exact or (exact and kind is Kind.CURVE and rule.exact is None):
-        rtol, atol = 0.0, 0.0
-    elif reference.rtol is not None or reference.atol is not None:
-        rtol, atol = reference.rtol or 0.0, reference.atol or 0.0
+    values = [value for value in reference.values.values() if math.isfinite(value)]
+    count = len(values)
+    smooth = kind is Kind.CURVE and (is_loss(name) or is_learning_rate(name))
+    stated = _stated(rule, reference, exact and kind is Kind.CURVE)
+    drift, least_margin = None, 0.0
+    if stated:
+        rtol, atol = stated
     else:
-        rtol, atol = NUM_ZEROS_RTOL if name == "num-zeros" else RTOL, 0.0
+        (rtol, drift), atol = _derived(name, reference, smooth, count, alike), 0.0
+        if reference.noise and kind is Kind.CURVE:
+            least_margin = reference.noise.safety * reference.noise.step * smallest_scale(values)
     outliers = rule.outliers
     if outliers is None:
-        outliers = min(max(count // 100, 1), 50) if rtol or atol else 0
+        too_short = smooth and not stated and count < WINDOW
+        outliers = min(max(count // 100, 1), 50) if (rtol or atol) and not too_short else 0
+    outlier_rtol = 10.0
+    if smooth and rule.outliers is None:
+        outlier_rtol = _OUTLIER_MARGINS * RTOL if stated else 0.0
     return Limits(
         kind,
         rtol,
         atol,
+        stated=stated is not None,
+        least_margin=least_margin,
+        drift=next((d for d in (rule.drift, reference.drift) if d is not None), drift),
         # Most steps must match, or a short curve could never fail.
         outliers=min(outliers, max(count - 1, 0) // 2),
+        outlier_rtol=outlier_rtol,
         warmup=min(max(count // 5, 1), count - 1) if rule.warmup is None else rule.warmup,
         peak=rule.peak is not False,
         leak=LEAK if rule.leak is None else rule.leak,
     )
 
 
+def _stated(rule: Rule, reference: Reference, exact: bool) -> tuple[float, float] | None:
+    if rule.rtol is not None or rule.atol is not None:
+        return rule.rtol or 0.0, rule.atol or 0.0
+    if rule.exact or (exact and rule.exact is None):
+        return 0.0, 0.0
+    if reference.rtol is not None or reference.atol is not None:
+        return reference.rtol or 0.0, reference.atol or 0.0
+    return None
+
+
+def _derived(
+    name: str, reference: Reference, smooth: bool, count: int, alike: bool
+) -> tuple[float, float | None]:
+    """The tolerance of a step, and of the drift."""
+    rtol = NUM_ZEROS_RTOL if name == "num-zeros" else RTOL
+    # A mean of fewer values is noisier.
+    drift = DRIFT * math.sqrt(WINDOW / min(max(count, 1), WINDOW))
+    if noise := reference.noise:
+        share = 1.0
+        if smooth and alike:
+            share = _LEAST_IF_NOISY if noise.step else _LEAST_IF_EXACT
+        rtol = max(share * rtol, noise.safety * noise.step)
+        drift = max(share * drift, noise.safety * noise.drift)
+    return rtol, drift if smooth else None
+
+
 def describe(name: str, reference: Reference) -> str:
-    """How a golden file, left to itself, has the metric judged."""
-    limits = resolve(name, Rule(), reference, len(reference.values), exact=False)
+    """What a golden file holds of a metric, and how it has it judged if left to itself."""
+    values = [value for value in reference.values.values() if math.isfinite(value)]
+    held = f"{len(reference.values):,} steps from {values[0]:.6g} to {values[-1]:.6g}"
+    if len(reference.values) == 1:
+        held = f"one value, {values[0]:.6g}"
+    parts = [held]
+    if noise := reference.noise:
+        how = f"differ by up to {percent(noise.step)}" if noise.step else "repeat exactly"
+        parts.append(f"{noise.runs} runs {how}")
+    elif reference.runs > 1:
+        parts.append(f"tolerance from the spread of {reference.runs} runs")
+    here, elsewhere = (_in_words(resolve(name, Rule(), reference, alike=a)) for a in (True, False))
+    parts.append(here if here == elsewhere else f"{here} (on other hardware: {elsewhere})")
+    return "; ".join(parts)
+
+
+def _in_words(limits: Limits) -> str:
     judged = {Kind.CURVE: "each", Kind.MEMORY: "peak"}.get(limits.kind, "median")
-    how = "exact" if limits.exact else f"within {limits}"
-    origin = f" (from the spread of {reference.runs} runs)" if reference.runs > 1 else ""
-    return f"{len(reference.values)} steps, {judged} {how}{origin}"
+    words = f"{judged} exact" if limits.exact else f"{judged} within {limits}"
+    return words if limits.drift is None else f"{words}, drift within {percent(limits.drift)}"

@@ -1,4 +1,4 @@
-"""Metrics in a job's printed output: Megatron's, Hugging Face Trainer's, or by a regex."""
+"""Metrics in a job's printed output: Megatron's, or Hugging Face Trainer's."""
 
 import re
 
@@ -74,12 +74,12 @@ def huggingface(lines: Lines, name: str, options: Options) -> Run:
     for line_number, line in lines:
         for entry in _TRAINER.findall(line) if "{'" in line else ():
             spelled = dict(_TRAINER_ITEM.findall(entry))
-            if "epoch" not in spelled and "learning_rate" not in spelled:
+            if not spelled.keys() & {"epoch", "learning_rate", "grad_norm"}:
                 continue
             if not any(key.endswith(("loss", "_runtime")) for key in spelled):
                 continue
             # With the progress bar off, the first rank of every node prints the same entry.
-            if entry in seen:
+            if entry in seen and spelled.keys() & {"epoch", "learning_rate"}:
                 continue
             seen.add(entry)
             key = next((k for k in (options.step_key, "step", "global_step") if k in spelled), "")
@@ -88,29 +88,4 @@ def huggingface(lines: Lines, name: str, options: Options) -> Run:
             if "loss" not in values:  # Evaluations must not advance the count of these.
                 values.pop("epoch", None)
             rows.add(step, values)
-    return rows.run()
-
-
-def by_regex(lines: Lines, name: str, options: Options) -> Run:
-    pattern = re.compile(options.regex or "")
-    rows = Rows(options)
-    for line_number, line in lines:
-        for match in pattern.finditer(line.rstrip("\n")):
-            where = f"{name}: line {line_number}"
-            groups = {key: text for key, text in match.groupdict().items() if text is not None}
-            step = step_number(groups.pop("step"), where) if "step" in groups else None
-            rank = groups.pop("rank", "")
-            if "name" in groups and "value" in groups:
-                metric = groups.pop("name").strip()
-                groups[metric] = groups.pop("value")
-            values = {}
-            for metric, text in groups.items():
-                value = number(text.rstrip(",;"))
-                if value is None:
-                    raise Unreadable(
-                        f"{where}: the regex took {brief(text)} for {metric}, which is not a "
-                        "number; narrow the group"
-                    )
-                values[metric] = value
-            rows.add(step, values, rank)
     return rows.run()

@@ -1,16 +1,17 @@
 """What a metric's name says about it."""
 
+import functools
 import re
 
 from slurm_ci.config.golden import Kind
 
 _TIME = re.compile(
     r"\b(step|iter|iteration|batch) (time|timing|duration|latency|seconds|secs?|ms)\b"
-    r"|\b(time|seconds|secs?|s|ms) per (step|iter|iteration|batch|it)\b"
+    r"|\b(time|seconds|secs?|s|ms) per (step|iter|iteration|batch|it)\b|^(dt|latency)( ms| s)?$"
 )
 _THROUGHPUT = re.compile(
-    r"\b(throughput|tflops|mfu|tps|wps)\b|\bper (second|sec|s)\b"
-    r"|\b(tokens|samples|images|steps|it) (sec|s)\b"
+    r"\b(throughput|tflops|mfu|tps|wps|sps|fps|speed)\b|\bper (second|sec|s)\b"
+    r"|\b(tok(en)?s?|samples|examples|images|imgs?|seqs?|words|steps|it) (second|sec|s)\b"
 )
 _MEMORY = re.compile(r"\b(mem|memory|rss|vram)\b")
 _NOT_MEMORY_IN_USE = re.compile(r"\b(count|free|available|loss|retries|ooms)\b")
@@ -19,8 +20,13 @@ _INCIDENTAL = re.compile(
     r"\b(time|timers?|timestamp|runtime|walltime|elapsed|duration|eta|seconds|pid)\b"
     r"|\bvs (samples|tokens|gigaflos)\b"
 )
+_LIKE_A_LOSS = re.compile(
+    r"\b(nll|xent|ce|bce|cross entropy|mse|rmse|mae|bpb|bpc|elbo|objective)\b"
+)
+_COUNT = re.compile(r"\b(steps?|iter|iteration|tok(en)?s?|samples|bytes|zeros|count|params)\b")
 
 
+@functools.lru_cache(maxsize=4096)
 def _words(name: str) -> str:
     return " ".join(re.findall(r"[a-z0-9]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower()))
 
@@ -45,8 +51,31 @@ def is_incidental(name: str) -> bool:
 
 
 def is_loss(name: str) -> bool:
-    words = _words(name).split()
-    return "loss" in words and "scale" not in words
+    words = _words(name)
+    return bool(re.search(r"loss(es)?\b", words) or _LIKE_A_LOSS.search(words)) and not re.search(
+        r"\b(scale|scaler|ppl|norm)\b", words
+    )
+
+
+def is_training_loss(name: str) -> bool:
+    """The loss that is minimised, rather than a term of it or an evaluation."""
+    return bool(re.fullmatch(r"((train|training|lm|total) )*loss( train| step)?", _words(name)))
+
+
+def is_gradient_norm(name: str) -> bool:
+    return bool(re.search(r"\b(g|grads?|gradients?) ?norm\b", _words(name)))
+
+
+def is_count(name: str) -> bool:
+    """Whether its values commonly run into thousands."""
+    kind = guess_kind(name)
+    return kind in (Kind.THROUGHPUT, Kind.MEMORY) or (
+        kind is Kind.CURVE and not is_loss(name) and bool(_COUNT.search(_words(name)))
+    )
+
+
+def is_epoch(name: str) -> bool:
+    return _words(name).split()[-1:] == ["epoch"] and not is_loss(name)
 
 
 def is_learning_rate(name: str) -> bool:

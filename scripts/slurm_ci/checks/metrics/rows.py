@@ -1,6 +1,6 @@
-"""Collect what a log or table says, one row at a time."""
+"""Collect what a log or table says, a row or a part of a column at a time."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from slurm_ci.checks.metrics.options import Options
 from slurm_ci.checks.metrics.series import Run, Series
@@ -13,16 +13,23 @@ class Rows:
 
     def add(self, step: int | None, values: Mapping[str, float], rank: str = "") -> None:
         """With no `step`, each metric counts its own entries."""
-        run = self._ranks.setdefault(rank, {})
         for name, value in values.items():
-            series = run.get(name)
-            if series is None:
-                series = run[name] = Series(numbered=step is not None)
-            # A row without a step among rows with one is a closing summary.
-            if series.numbered == (step is not None):
+            if series := self._series(name, rank, step is not None):
                 series.add(len(series.steps) + 1 if step is None else step, value)
-            elif step is not None:
-                run[name] = Series([step], [value])
+
+    def add_column(
+        self, name: str, steps: Sequence[int] | None, values: Sequence[float], rank: str
+    ) -> None:
+        if values and (series := self._series(name, rank, steps is not None)):
+            first = len(series.steps) + 1
+            series.add_all(range(first, first + len(values)) if steps is None else steps, values)
+
+    def _series(self, name: str, rank: str, numbered: bool) -> Series | None:
+        """A row without a step among rows with one is a closing summary, and is left out."""
+        run = self._ranks.setdefault(rank, {})
+        if name not in run or (numbered and not run[name].numbered):
+            run[name] = Series(numbered=numbered)
+        return run[name] if run[name].numbered == numbered else None
 
     def run(self) -> Run:
         return self._options.combine(list(self._ranks.values()))

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from slurm_ci.checks.evidence import Evidence
 from slurm_ci.checks.golden import files as golden_files
-from slurm_ci.checks.metrics import logs, tables, tensorboard, text
+from slurm_ci.checks.metrics import cells, logs, patterns, tables, tensorboard, text
 from slurm_ci.checks.metrics.options import Options
 from slurm_ci.checks.metrics.series import Run, Unreadable, in_sequence
 from slurm_ci.config.golden import Format
@@ -87,7 +87,7 @@ def _naturally(path: Path) -> list[str]:
 
 def _file(path: Path, name: str, options: Options) -> Run:
     if options.regex:
-        return logs.by_regex(text.lines(path, options.unfinished), name, options)
+        return patterns.by_regex(text.lines(path, options.unfinished), name, options)
     found = _sniff(path, options) if options.format is Format.AUTO else options.format
     if found is Format.TENSORBOARD:
         return tensorboard.read_file(path, name).run
@@ -126,5 +126,5 @@ def _document(path: Path, name: str, options: Options) -> Run:
         document = document["log_history"]
     if not isinstance(document, list):
         return golden_files.parse(document, name).as_run()
-    entries = ((f"{name}: entry {index}", entry) for index, entry in enumerate(document, 1))
-    return tables.from_rows(tables.json_rows(entries), name, options)
+    batch = cells.Batch(document, lambda index: f"{name}: entry {index + 1}")
+    return cells.read([batch], name, options)

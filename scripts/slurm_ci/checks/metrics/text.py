@@ -7,12 +7,20 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
+from slurm_ci.checks.metrics.names import is_count
 from slurm_ci.checks.metrics.series import Unreadable
 
 Lines = Iterator[tuple[int, str]]
 
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _NUMBER = re.compile(r"[-+]?(?:(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|nan|inf|infinity)", re.I | re.A)
+_GROUPED = re.compile(
+    r"(?P<whole>[-+]?[1-9]\d{0,2}([,.'_ \u202f])\d{3}(\2\d{3})*)((?!\2)[.,](?P<decimals>\d+))?",
+    re.A,
+)
+_DECIMAL_POINT = re.compile(r"(?<![\d.,:])\d+\.\d+(?![\d.])")
+
+LARGEST_STEP = 2**62
 
 
 def open_text(path: Path) -> TextIO:
@@ -43,9 +51,24 @@ def number(value: object) -> float | None:
     return float(value) if isinstance(value, float) else float(str(value))
 
 
+def grouped_number(text: str, metric: str, context: str, where: str) -> float | None:
+    """A number with thousands separators, if `text` is one. `context` is its line or row."""
+    match = _GROUPED.fullmatch(text)
+    if not match:
+        return None
+    # Only 12,400 could be something else: twelve and a bit, with a decimal comma.
+    doubtful = match[2] == "," and not match[3] and not match["decimals"]
+    if doubtful and not is_count(metric) and not _DECIMAL_POINT.search(context):
+        raise Unreadable(
+            f"{where}: {text!r} may have a thousands separator or a decimal comma; "
+            f"write {metric} like 1234.5"
+        )
+    return float(f"{match['whole'].replace(match[2], '')}.{match['decimals'] or 0}")
+
+
 def step_number(value: object, where: str) -> int:
     step = number(value)
-    if step is None or not step.is_integer():
+    if step is None or not step.is_integer() or abs(step) >= LARGEST_STEP:
         raise Unreadable(f"{where}: the step must be a whole number, not {brief(value)}")
     return int(step)
 

@@ -11,6 +11,7 @@ from slurm_ci.checks.metrics import sources
 from slurm_ci.checks.metrics.names import guess_kind, is_incidental, is_loss
 from slurm_ci.checks.metrics.options import Options
 from slurm_ci.checks.metrics.series import Run, Unreadable
+from slurm_ci.checks.metrics.steps import counts_within_epochs
 from slurm_ci.config.golden import Kind, Rule
 from slurm_ci.config.resume import Mode, Resume
 
@@ -31,6 +32,11 @@ def read(
     if stopped is None or resumed is None:
         raise Unproven("the job was not stopped and resumed")
     whole = _read(STRAIGHT, settings, straight, settings.source)
+    if counts_within_epochs(whole):
+        raise Unproven(
+            f"{STRAIGHT}'s steps start again with each epoch, so they cannot show where the job "
+            "resumed; read a step that counts on, or none"
+        )
     before = _stopped_run(settings, stopped)
     return whole, before, _resumed_run(settings, resumed, whole, before)
 

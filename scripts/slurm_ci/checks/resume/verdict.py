@@ -3,13 +3,14 @@
 import math
 from collections.abc import Mapping, Sequence
 
-from slurm_ci.checks.golden import curves
+from slurm_ci.checks.golden import curves, noise
 from slurm_ci.checks.golden.compare import Comparison, compare, show
-from slurm_ci.checks.golden.files import Reference, rounded
+from slurm_ci.checks.golden.files import Reference
+from slurm_ci.checks.golden.limits import DRIFT
 from slurm_ci.checks.metrics.names import guess_kind, is_learning_rate, is_loss
-from slurm_ci.checks.metrics.series import Run
+from slurm_ci.checks.metrics.series import Precision, Run
 from slurm_ci.checks.resume.runs import STRAIGHT, from_the_end, lead_of, resume_point, rules_for
-from slurm_ci.config.golden import Kind
+from slurm_ci.config.golden import Kind, Rule
 from slurm_ci.config.resume import Resume
 from slurm_ci.result import CheckResult, Finding, Verdict
 
@@ -17,6 +18,7 @@ NAME = "resume"
 # Two runs that agree to the last digit for this many steps are taken to be deterministic.
 PROOF_OF_DETERMINISM = 5
 NOISE = 1e-4
+rounded = Precision.FIVE_DIGITS.rounded
 
 
 def judge(settings: Resume, whole: Run, before: Run, after: Run) -> CheckResult:
@@ -33,7 +35,15 @@ def judge(settings: Resume, whole: Run, before: Run, after: Run) -> CheckResult:
         values = {step: value for step, value in straight[name].items() if first <= step <= last}
         if not values and name not in settings.metrics:
             return []
-        return [compare(name, rules[name], Reference(values), run, exact, STRAIGHT)]
+        rule = rules[name]
+        # Determinism that was only detected must not fail a job for its last bits.
+        asked = settings.deterministic or rule.exact
+        reference = Reference(
+            values, precision=Precision.AS_LOGGED if asked else Precision.FIVE_DIGITS
+        )
+        if not exact and rule == Rule() and name in before and is_loss(name):
+            rule = Rule(drift=_drift_allowed(straight[name], before[name].by_step()))
+        return [compare(name, rule, reference, run, exact, STRAIGHT)]
 
     comparisons: list[Comparison] = []
     for name in rules:
@@ -63,6 +73,15 @@ def judge(settings: Resume, whole: Run, before: Run, after: Run) -> CheckResult:
     main = next(comparison for comparison in comparisons if comparison.metric == lead)
     reason = f"resumed at step {start}; {lead}: {main.summary}"
     return CheckResult(name=NAME, verdict=Verdict.PASSED, reason=reason, data={"curves": drawn})
+
+
+def _drift_allowed(straight: Mapping[int, float], stopped: Mapping[int, float]) -> float | None:
+    """More than usual, where two runs drift apart without any resuming."""
+    pairs = [(straight.get(step, math.nan), value) for step, value in stopped.items()]
+    finite = [pair for pair in pairs if math.isfinite(sum(pair))]
+    measured = noise.measure([[a for a, _ in finite], [b for _, b in finite]])
+    drift = measured.safety * measured.drift
+    return drift if drift > DRIFT else None
 
 
 def _repeats(straight: Mapping[str, Mapping[int, float]], before: Run, lead: str) -> bool:

@@ -1,0 +1,69 @@
+"""Give each value a step of its own, although a log's steps may repeat or go back."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+from slurm_ci.checks.metrics.names import guess_kind, is_epoch, is_loss
+from slurm_ci.checks.metrics.series import Run, Series
+from slurm_ci.config.golden import Kind
+
+_SAME = 0.002
+
+
+def counts_within_epochs(run: Run) -> bool:
+    """Whether the steps start again with each epoch.
+
+    They also do when a job starts again from scratch, but then its first value comes again too.
+    """
+    curves = [name for name in run if guess_kind(name) is Kind.CURVE] or list(run)
+    if not curves:
+        return False
+    by_epoch = [name for name in curves if is_epoch(name)]
+    lead = max(by_epoch or curves, key=lambda name: (is_loss(name), len(run[name].steps)))
+    first, *later = run[lead].passes()
+    second_step = next((step for step in first.steps if step > first.steps[0]), first.steps[0])
+    return any(
+        part.steps[0] < second_step
+        and not math.isclose(part.values[0], first.values[0], rel_tol=0 if by_epoch else _SAME)
+        for part in later
+    )
+
+
+def settled(run: Run) -> Run:
+    """Each series in order. Of a step logged twice the later value counts, unless that would hide
+    a loss that is not finite."""
+    epochs = counts_within_epochs(run)
+    done = {}
+    for name, logged in run.items():
+        series = logged.with_points(_counted_on(logged)) if epochs else logged
+        done[name] = series.ordered()
+        replaced = len(done[name].steps) < len(series.steps)
+        if replaced and is_loss(name) and (broken := dict(series.not_finite())):
+            points = ((step, broken.get(step, value)) for step, value in done[name].points())
+            done[name] = replace(series.with_points(points), in_order=True)
+    return done
+
+
+def remark(run: Run, name: str, kept: Run) -> str:
+    """What `settled` did to a metric, for whoever reads the verdict."""
+    if name not in run:
+        return ""
+    if replaced := len(run[name].steps) - len(kept[name].steps):
+        return f"{replaced:,} of its values were replaced by a later one for the same step"
+    if kept[name].steps[-1] > max(run[name].steps):
+        return (
+            "its steps start again with other values, as with each epoch, so they were counted on"
+        )
+    return ""
+
+
+def _counted_on(series: Series) -> Iterator[tuple[int, float]]:
+    once_an_epoch = all(a == b for a, b in itertools.pairwise(series.steps))
+    offset, before = 0, None
+    for step, value in series.points():
+        if before is not None and (step < before or once_an_epoch):
+            offset += before + max(1 - step, 0)
+        before = step
+        yield offset + step, value
