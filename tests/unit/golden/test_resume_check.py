@@ -97,7 +97,12 @@ def test_a_schedule_that_starts_over_is_named(check):
     ],
 )
 def test_runs_that_agreed_exactly_before_the_stop_must_after_it(check, before, keys, verdict):
-    assert check(WHOLE, before, off(AFTER, 1.01), {**STOP, **keys}).verdict == verdict
+    assert check(WHOLE, before, off(AFTER, 1.004), {**STOP, **keys}).verdict == verdict
+
+
+@pytest.mark.parametrize(("noise", "verdict"), [(1.0001, "failed"), (1.004, "passed")])
+def test_a_resumed_run_may_drift_only_as_the_job_does_by_itself(check, noise, verdict):
+    assert check(WHOLE, off(BEFORE, noise), off(AFTER, 1.01), STOP).verdict == verdict
 
 
 @pytest.mark.parametrize(

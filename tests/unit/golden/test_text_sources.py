@@ -141,6 +141,70 @@ def test_a_users_regex(read, regex, log):
     assert read("job.log", log, regex=regex) == LOSS
 
 
+@pytest.mark.parametrize(
+    ("regex", "line", "value"),
+    [
+        (r"x=(?P<x>[\d.]+)", "x=1.5e-05", 1.5e-05),
+        (r"x=(?P<x>\d+)", "x=2.75.", 2.75),
+        (r"x=(?P<x>\d\.\d\d)", "x=2.7549 lr=1", 2.7549),
+        (r"x=(?P<x>\S+?)", "x=12.5", 12.5),
+        (r".*(?P<x>\d+\.\d+)", "x=12.5", 12.5),
+        (r".*(?P<x>\d+)", "x=1E-05", 1e-05),
+        (r"x.*?(?P<x>[\d.]+)", "x: -0.5", -0.5),
+        (r"x-(?P<x>\d+)", "x-5", 5),
+        (r"x=(?P<x>[\d.]+)", "x=2.5.", 2.5),
+        (r"x=(?P<x>[\d.]+)", "x=-inf", -math.inf),
+        (r"x.*?(?P<x>[\d.]+)", "x inf lr 0.1", math.inf),
+        (r"x (?P<x>[\d.]+)", "best inf x 0.1", 0.1),
+        (r"^\d+,(?P<x>[\d.]+)", "1,2.5,0.001", 2.5),
+        (r"(?P<step>\d+),(?P<x>\d+)", "1,400", 400),
+        (r"(?P<x>[\d,]+) tok", "loss 2.5, 12,400 tok", 12400),
+        (r"(?P<x>\S+) tok", "1,212,400 tok", 1212400),
+        (r"(?P<x>\S+) tok", "12,400.5 tok", 12400.5),
+        (r"(?P<tokens_per_second>\S+) tok", "12,400 tok", 12400),
+    ],
+)
+def test_a_number_is_read_whole(read, regex, line, value):
+    assert list(read("job.log", line, regex=regex).values()) == [{1: value}]
+
+
+def test_any_cut_of_a_number_gives_all_of_it(read):
+    chance = random.Random(0)
+    for _ in range(300):
+        number = chance.choice([-1, 1]) * chance.random() * 10 ** chance.randint(-7, 5)
+        text = format(number, chance.choice([".3f", ".4e", "g", ".0f", ".2E"]))
+        digits = [index for index, char in enumerate(text) if char.isdigit()]
+        start, last = sorted(chance.choices(digits, k=2))
+        regex = rf"x=.{{{start}}}(?P<x>.{{{last - start + 1}}})"
+        assert read("job.log", f"x={text}, y=3", regex=regex) == {"x": {1: float(text)}}, regex
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("m.csv", 'step,tokens/s\n"1,000","12,400"\n'),
+        ("m.csv", "step;tokens/s\n1000;12.400,0\n"),
+        ("m.tsv", "step\ttokens/s\n1 000\t12 400\n"),
+        ("m.jsonl", '{"step": 1000, "tokens/s": "12,400"}\n'),
+    ],
+)
+def test_thousands_separators_are_read_where_they_can_be_nothing_else(read, name, content):
+    assert read(name, content) == {"tokens/s": {1000: 12400}}
+
+
+def test_long_tables_of_mixed_rows_read_as_they_would_row_by_row(read):
+    chance, expected, lines = random.Random(0), {"a": {}, "b/c": {}, "d": {}}, []
+    for step in [*range(9000), *range(4000, 10000)]:
+        names = [name for name in expected if chance.random() < 0.8]
+        values = {name: chance.choice([step, chance.random()]) for name in names}
+        for name, value in values.items():
+            expected[name][step] = value
+        if "b/c" in values:
+            values["b"] = {"c": values.pop("b/c")}
+        lines.append(json.dumps({"step": step, "phase": "train", "e": None, **values}))
+    assert read("m.jsonl", "\n".join(lines)) == expected
+
+
 def test_a_running_jobs_half_written_line_is_left_for_later(read):
     assert read("m.csv", SAMPLES["m.csv"] + "3,1", unfinished=True) == LOSS
 
@@ -172,6 +236,10 @@ def test_a_folder_of_ranks_and_restarts(tmp_path):
         ("m.jsonl", '{"a":' * 9999 + "\n", {}, "line 1: the JSON is nested too deeply"),
         ("job.log", "\n iteration 1/ 2 | lm loss: 1.0E |\n", {}, "line 2: lm loss is '1.0E'"),
         ("job.log", "loss tensor(2.)\n", {"regex": r"loss (?P<loss>\S+)"}, "line 1: the regex"),
+        ("job.log", "x 12,400", {"regex": r"x (?P<x>\d+)"}, "took '12' for x, out of '12,400'"),
+        ("job.log", "x 2,5", {"regex": r"x (?P<x>[\d.]+)"}, "took '2' for x, out of '2,5'"),
+        ("job.log", "x 2,500", {"regex": r"x (?P<x>\S+)"}, "separator or a decimal comma"),
+        ("job.log", "x 950\nx 1.2k", {"regex": r"x (?P<x>[\d.]+)"}, "line 2: .* unit changes"),
         ("job.log", "hello\n", {"regex": r"loss (?P<loss>\S+)"}, "no line matches the regex"),
         ("job.log", "hello\n", {}, "no metrics found"),
         ("m.csv", "", {}, "no metrics found"),

@@ -81,7 +81,7 @@ def _whole(match: re.Match[str], group: str, where: str) -> Span:
     start = match.start(group) + len(text) - len(text.lstrip())
     end = start + len(text.strip().rstrip(",;."))
     before = line[start - 1 : start]
-    if not (_GOES_ON.match(line, end) or (before and before in "0123456789.,-\N{MINUS SIGN}")):
+    if not (_GOES_ON.match(line, end) or (before and before in "0123456789.,eE+-\N{MINUS SIGN}")):
         return start, end
     others = [match.span(other) for other in match.re.groupindex if other != group]
 

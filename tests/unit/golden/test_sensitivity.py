@@ -1,0 +1,251 @@
+"""What must not slip through the golden check, and what must not trip it."""
+
+import json
+import math
+import random
+
+import pytest
+
+from slurm_ci.checks.golden import judge
+from slurm_ci.config.golden import Golden
+from tests.support.metrics import LocalJob, falling, public, write_run
+
+STEPS = range(1, 101)
+CURVE = {step: 2 + 8 / math.sqrt(step) + math.sin(step) / 20 for step in STEPS}
+
+
+class Repository:
+    """Records runs and checks others. A run is a {step: value} for each metric, or a log."""
+
+    def __init__(self, folder):
+        self.folder = folder
+
+    def _job(self, name, run, gpu):
+        job = LocalJob(self.folder / name, gpu=gpu)
+        job.folder.mkdir(exist_ok=True)
+        job.repository_file = LocalJob(self.folder).fetch
+        job.log.write_text(run) if isinstance(run, str) else write_run(job.log, **run)
+        return job
+
+    @staticmethod
+    def _settings(run, keys):
+        reading = {} if isinstance(run, str) else {"format": "jsonl"}
+        return Golden.model_validate({"file": "g.json", **reading, **keys})
+
+    def record(self, *runs, gpu="", **keys):
+        first, *more = (self._job(str(index), run, gpu) for index, run in enumerate(runs))
+        settings = self._settings(runs[0], keys)
+        outcome = judge.check(settings, first, update=True, repeats=more)
+        if outcome.result.verdict == "passed":
+            (self.folder / "g.json").write_text(outcome.candidate.text)
+        return outcome.result
+
+    def check(self, run, gpu="", **keys):
+        settings = self._settings(run, keys)
+        return judge.check(settings, self._job("run", run, gpu)).result
+
+    def write(self, metrics, version=1):
+        (self.folder / "g.json").write_text(json.dumps({"version": version, "metrics": metrics}))
+
+    @property
+    def metrics(self):
+        return json.loads((self.folder / "g.json").read_text())["metrics"]
+
+
+@pytest.fixture
+def repository(tmp_path):
+    return Repository(tmp_path)
+
+
+def times(factor, curve=CURVE):
+    return {"loss": {step: value * factor(step) for step, value in curve.items()}}
+
+
+def jittered(sigma, seed, bias=0.0):
+    chance = random.Random(seed)
+    return times(lambda step: 1 + (step > 1) * chance.gauss(bias, sigma))
+
+
+def trainer_log(entries):
+    return "".join(f"{entry}\n" for entry in entries)
+
+
+def entries(count=100):
+    return [
+        {"loss": round(CURVE[step], 4), "grad_norm": 1.5, "learning_rate": 1e-4, "epoch": step / 50}
+        for step in range(1, count + 1)
+    ]
+
+
+def test_a_pass_gives_its_worst_deviation(repository):
+    repository.record({"loss": dict.fromkeys(STEPS, 2), "norm": {1: 1}})
+    result = repository.check({"loss": dict.fromkeys(STEPS, 2) | {7: 2.02}, "norm": {1: 1.03}})
+    assert result.reason == (
+        "as in g.json: loss: 100 of 100 steps within 5%; worst at step 7: 2.02, golden 2 (off by "
+        "1%); drift 0.1% (0.5% allowed); also norm (norm is off the most, by 3%)"
+    )
+
+
+def test_a_tipped_last_digit_is_no_drift(repository):
+    curve = {step: round(value / 10, 2) for step, value in CURVE.items()}
+    repository.record({"loss": curve})
+    tipped = {step: round(curve[step] + 0.01, 2) for step in (80, 82)}
+    assert repository.check({"loss": curve | tipped}).verdict == "passed"
+    shifted = {step: round(value + 0.01, 2) for step, value in curve.items()}
+    assert "drifted" in repository.check({"loss": shifted}).reason
+
+
+def test_a_job_that_repeats_exactly_says_so_and_is_held_to_it(repository):
+    assert "3 runs repeat exactly" in repository.record(*[{"loss": CURVE}] * 3).reason
+    assert "drifted from step" in repository.check(times(lambda s: 1 + (s > 30) * 3e-4)).reason
+
+
+@pytest.mark.parametrize(
+    ("factor", "gpu", "sign"),
+    [
+        (lambda step: 1.003, "", "its first value differs"),
+        (lambda step: 1 + min(1e-8 * 1.2**step, 0.004), "", "differ in their last digits"),
+        (lambda step: 1 + (step > 30) * 0.003, "GB200", "golden was recorded on H100"),
+        (lambda step: 1 + 3e-5 * step, "H100", "its first value differs"),
+    ],
+)
+def test_other_hardware_is_judged_by_the_defaults(repository, factor, gpu, sign):
+    repository.record(*[{"loss": CURVE}] * 3, gpu=gpu and "H100")
+    result = repository.check(times(factor), gpu=gpu)
+    assert (result.verdict, sign in result.reason) == ("passed", True), result.reason
+    worse = times(lambda step: factor(step) + (step > 50) * 0.01)
+    assert repository.check(worse, gpu=gpu).verdict == "failed"
+
+
+def test_on_the_same_gpu_a_wrong_first_value_is_not_blamed_on_hardware(repository):
+    repository.record(*[{"loss": CURVE}] * 3, gpu="H100")
+    assert repository.check(times(lambda step: 1.003), gpu="H100").verdict == "failed"
+
+
+def test_gb200_passes_against_an_h100_that_repeats_exactly(repository):
+    h100, gb200 = (public(f"golden2026_gpt_resume_{g}.json").read_text() for g in ("h100", "gb200"))
+    assert "repeat exactly" in repository.record(h100, h100, h100, format="golden").reason
+    assert repository.check(gb200, format="golden").verdict == "passed"
+
+
+@pytest.mark.parametrize("sigma", [1e-4, 1e-3, 0.02])
+def test_measured_noise_passes_and_a_bias_above_it_does_not(repository, sigma):
+    repository.record(*(jittered(sigma, seed) for seed in range(3)))
+    assert {repository.check(jittered(sigma, seed)).verdict for seed in range(3, 40)} == {"passed"}
+    assert repository.check(jittered(sigma, 0, bias=12 * sigma)).verdict == "failed"
+
+
+def test_a_tolerance_in_the_config_or_the_file_beats_measured_noise(repository):
+    runs, off = [{"loss": CURVE}] * 3, times(lambda step: 1 + (step > 9) * 0.02)
+    repository.record(*runs)
+    assert repository.check(off, metrics={"loss": {"rtol": "3%"}}).verdict == "passed"
+    repository.write({"loss": {"rtol": 0.03, "values": CURVE}})
+    repository.record(*runs)
+    assert (repository.metrics["loss"]["rtol"], repository.check(off).verdict) == (0.03, "passed")
+
+
+def test_runs_that_break_a_stated_tolerance_are_recorded_with_a_warning(repository):
+    result = repository.record(*(jittered(0.01, seed) for seed in range(3)), deterministic="true")
+    assert (result.verdict, "would not all pass" in result.reason) == ("passed", True)
+
+
+def test_steps_beyond_the_golden_ones_are_counted_and_must_be_finite(repository):
+    repository.record({"loss": falling()})
+    longer = falling(range(1, 201))
+    assert (
+        "100 of the run's 200 steps were not compared" in repository.check({"loss": longer}).reason
+    )
+    for broken in (range(150, 201), [150]):
+        result = repository.check({"loss": longer | dict.fromkeys(broken, math.nan)})
+        assert result.reason.startswith("loss: nan at step 150, where golden has no value")
+    assert "rises from" in repository.check({"loss": longer | {200: 2e9}}).reason
+
+
+@pytest.mark.parametrize("keys", [{}, {"metrics": "loss"}])
+@pytest.mark.parametrize(
+    "broken",
+    [
+        lambda entry: entry | {"loss": 0.0, "grad_norm": math.nan},
+        lambda entry: {"loss": 0.0, "grad_norm": math.nan},
+        lambda entry: entry | {"grad_norm": "inf"},
+        lambda entry: entry | {"loss": 0.0, "grad_norm": None},
+    ],
+)
+def test_a_trainer_that_broke_down_is_neither_golden_nor_passed(repository, broken, keys):
+    log = trainer_log([*entries()[:59], *map(broken, entries()[59:])])
+    assert "a run that diverged cannot be golden" in repository.record(log, **keys).reason
+    repository.record(trainer_log(entries(50)), metrics="loss")
+    assert "the run diverged" in repository.check(log).reason
+
+
+def test_overflows_under_loss_scaling_are_normal_wherever_they_fall(repository):
+    def overflowing(steps):
+        numbered = enumerate(entries(), 1)
+        return trainer_log(e | {"grad_norm": math.nan} if s in steps else e for s, e in numbered)
+
+    assert repository.record(overflowing([*range(1, 17), 60, 100])).verdict == "passed"
+    assert repository.check(overflowing([*range(1, 16), 63])).verdict == "passed"
+    assert repository.check(overflowing([*range(1, 17), *range(30, 100, 2)])).verdict == "failed"
+
+
+def test_a_loss_that_is_learnt_away_may_be_golden(repository):
+    learnt = {step: round(0.8**step, 4) for step in STEPS}
+    assert repository.record({"loss": learnt}).verdict == "passed"
+
+
+def epochs(loss=lambda epoch, step: CURVE[10 * epoch + step + 1]):
+    lines = ((epoch, step) for epoch in range(4) for step in range(10))
+    return "".join(f"Epoch {e} | Iter {s} | Loss {loss(e, s):.4f}\n" for e, s in lines)
+
+
+@pytest.mark.parametrize(
+    "regex",
+    [
+        r"Iter (?P<step>\d+) \| Loss (?P<loss>\S+)",
+        r"Iter (?P<step>\d+) \| Loss (?P<loss>[\d.]+)",
+        r"Epoch (?P<epoch>\d+) \| Iter (?P<step>\d+) \| Loss (?P<loss>\d+\.\d{4})",
+    ],
+)
+def test_steps_that_start_again_with_each_epoch_all_count(repository, regex):
+    assert "40 steps" in repository.record(epochs(), regex=regex).reason
+    assert "counted on" in repository.check(epochs(), regex=regex).reason
+    for wrong in (math.nan, 9.0):
+        log = epochs(lambda e, s, wrong=wrong: wrong if e < 3 else CURVE[31 + s])
+        assert repository.check(log, regex=regex).verdict == "failed"
+
+
+def test_a_later_value_for_a_step_hides_no_nan(repository):
+    regex = r"Epoch (?P<step>\d+) .* Loss (?P<loss>\S+)"
+    assert "36 of its values were replaced" in repository.record(epochs(), regex=regex).reason
+    log = epochs().replace(f"{CURVE[12]:.4f}", "nan")
+    assert "nan at step 1" in repository.check(log, regex=regex).reason
+
+
+def test_a_job_that_started_again_from_scratch_is_one_run(repository):
+    regex = r"Iter (?P<step>\d+) \| Loss (?P<loss>\S+)"
+    lines = epochs().splitlines(keepends=True)[:10]
+    repository.record("".join(lines), regex=regex)
+    assert repository.check("".join(lines[:6] + lines), regex=regex).verdict == "passed"
+
+
+def test_exact_means_every_digit_that_the_file_holds(repository):
+    repository.record({"loss": {1: 2.5}})
+    result = repository.check({"loss": {1: 2.500004}}, deterministic="true")
+    assert "diverged at step 1: 2.500004, golden 2.5" in result.reason
+    repository.write({"loss": {"values": {1: 2.5}}})
+    result = repository.check({"loss": {1: 2.500004}}, deterministic="true")
+    assert (result.verdict, "equal to five decimals" in result.reason) == ("passed", True)
+
+
+def test_one_sample_of_a_speed_is_a_gate_only_on_request(repository):
+    def log(speed):
+        summary = {"train_runtime": 2, "train_samples_per_second": speed, "epoch": 2.0}
+        return trainer_log([*entries(5), summary])
+
+    repository.record(log(100))
+    assert "train_samples_per_second" not in repository.metrics
+    repository.write(repository.metrics | {"train_samples_per_second": {"values": {1: 100}}})
+    assert repository.check(log(50)).verdict == "passed"
+    assert repository.check(log(50), metrics="train_samples_per_second").verdict == "failed"
+    repository.record(log(100), metrics=["loss", "train_samples_per_second"])
+    assert "2.00 times slower" in repository.check(log(50)).reason
