@@ -23,7 +23,11 @@ def race(
     command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...", help="What to run.")],
     watch: Annotated[
         list[str] | None,
-        typer.Option(metavar="DIR", help="A folder or s3://bucket/prefix to watch. Repeatable."),
+        typer.Option(
+            metavar="DIR",
+            help="Watch only this folder or s3://bucket/prefix. Repeatable. "
+            "Default: wherever the command writes.",
+        ),
     ] = None,
     json_file: Annotated[
         Path | None, typer.Option("--json", metavar="FILE", help="Also write the findings here.")
@@ -88,10 +92,8 @@ def _settings(watch: list[str], accept: list[str], file: Path | None) -> "Races"
         except ConfigError as error:
             wanted = "`watch:`, `suppress:` or `accept:`"
             raise ConfigError(str(error).replace("`cluster:` and `jobs:`", wanted)) from None
-    if not watch and not values.get("watch"):
-        raise ConfigError("say where the checkpoints go, with --watch DIR")
     try:
-        flags = Place("", {"watch": watch or ["."], "accept": accept}).validate(Races)
+        flags = Place("", {"watch": watch, "accept": accept}).validate(Races)
     except ConfigError as error:
         raise ConfigError(re.sub(r"(?m)^:1: (\w+)\S*", r"--\1:", str(error))) from None
     values["watch"] = listed(values.get("watch")) + list(watch)

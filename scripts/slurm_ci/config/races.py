@@ -63,7 +63,9 @@ class Suppression(Section):
 
 class Races(Section):
     watch: Texts = Field(
-        description="Folders, and `s3://bucket/prefix` URLs, to look for races in."
+        (),
+        description="Folders, and `s3://bucket/prefix` URLs, to look for races in. "
+        "Default: wherever the job writes.",
     )
     suppress: tuple[Suppression, ...] = Field((), description="Known findings to silence.")
     accept: Annotated[tuple[Gap, ...], OneOrMany] = Field(
@@ -73,8 +75,6 @@ class Races(Section):
     @field_validator("watch")
     @classmethod
     def _can_be_watched(cls, watch: tuple[str, ...]) -> tuple[str, ...]:
-        if not watch:
-            raise ValueError("name at least one folder, such as ${SLURM_CI_SCRATCH}")
         for entry in watch:
             if not entry.strip() or "\0" in entry:
                 raise ValueError(f"{entry!r} is not a folder's name")

@@ -33,6 +33,8 @@ def record(
     stack = stack or stacks.number()
     if place.identity[place.identity.find("/") :] != place.path:
         facts["path"] = place.path
+    if place.implied:
+        facts["implied"] = True
     polls = strand.polls
     if kind in ("check", "list", "read") and "handle" not in facts and stacks.waits(stack):
         # A loop may poll for hours: only what is new to it is written down.

@@ -24,7 +24,10 @@ class Running:
         if not place:
             return
         if effect.kind == "unknown":
-            log.note("command", self._scope, program, place.path)
+            if place.implied:
+                log.note("implied-command", self._scope, program, place.path, place.identity)
+            else:
+                log.note("command", self._scope, program, place.path)
             return
         if self._strand is None:
             self._strand = log.Strand(program)

@@ -1,16 +1,22 @@
 """Collectives on an accelerator order host code only once the host has waited for the device."""
 
+import itertools
 import types
-from typing import Any, Dict
+from typing import Any, Dict, List, Tuple
 
-from . import groups
+from . import groups, log
 from .groups import Pending
 from .patching import Args, Keywords, after, safely
 
 HOST_DEVICES = ("cpu",)
 _READS = ("item", "tolist", "cpu", "to", "__bool__", "__int__", "__float__", "__index__")
 
-_unfinished: Dict[str, Pending] = {}
+_MOST_KEPT = 4096
+
+_unfinished: Dict[str, List[Tuple[int, int, Pending]]] = {}
+"""For each strand, the collectives that it has left to the device: a rising number, the strand's
+count of events by then, and the collective."""
+_numbers = itertools.count(1)
 _patched: Dict[str, bool] = {}
 
 
@@ -32,15 +38,32 @@ def complete(pending: Pending, torch: Any) -> None:
     if not _patched:
         _patched["torch"] = True
         _patch(torch)
-    # A later collective of one kind among all the members stands for the earlier ones.
-    _unfinished[pending.key.rpartition(" ")[0] if pending.signals != 1 else pending.key] = pending
+    strand = log.strand()
+    left = _unfinished.setdefault(strand.name, [])
+    left.append((next(_numbers), strand.count, pending))
+    if len(left) > 2 * _MOST_KEPT:
+        _unfinished[strand.name] = left[-_MOST_KEPT:]
 
 
 def synchronized(*_: Any) -> None:
-    for name in list(_unfinished):
-        pending = _unfinished.pop(name, None)
-        if pending:
-            groups.arrived(pending)
+    """This thread has waited for the device, and so for the collectives that it knows were issued.
+
+    That another thread had issued one by now is luck.
+    """
+    strand = log.strand()
+    latest: Dict[str, Pending] = {}
+    for name, left in list(_unfinished.items()):
+        known, done = strand.knows(name), strand.synchronized.get(name, 0)
+        for number, count, pending in reversed(left):
+            if number <= done:
+                break
+            if count <= known:
+                strand.synchronized[name] = max(number, strand.synchronized.get(name, 0))
+                # A later collective of one kind among all the members stands for the earlier ones.
+                series = pending.key if pending.signals == 1 else pending.key.rpartition(" ")[0]
+                latest.setdefault(f"{name} {series}", pending)
+    for pending in list(latest.values())[::-1]:
+        groups.arrived(pending)
 
 
 class _Method:

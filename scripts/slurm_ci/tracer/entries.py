@@ -3,12 +3,23 @@
 import errno
 import os
 import stat
-from typing import Any, Dict, Optional, Tuple
+import sys
+from typing import Any, Dict, List, Optional, Tuple
 
-from . import accesses, filelocks, log, paths
+from . import accesses, filelocks, log, paths, stacks
 from .accesses import record
 from .files import locate
-from .patching import Args, Function, Keywords, after, argument, around, safely, when_imported
+from .patching import (
+    Args,
+    Function,
+    Keywords,
+    after,
+    argument,
+    around,
+    is_standard,
+    safely,
+    when_imported,
+)
 from .paths import Place
 
 
@@ -34,7 +45,12 @@ def _remove_tree(original: Function, args: Args, keywords: Keywords) -> Any:
     if not place:
         return original(*args, **keywords)
     # Recorded first: this takes long, and is where a rank is likely to be killed.
-    safely(record, "delete", place, {"folder": True})
+    missing = {} if safely(paths.status, place.path) else {"missing": True}
+    safely(record, "delete", place, dict(missing, folder=True))
+    return _unrecorded(original, args, keywords)
+
+
+def _unrecorded(original: Function, args: Args, keywords: Keywords) -> Any:
     strand = log.strand()
     strand.quiet += 1
     try:
@@ -50,14 +66,28 @@ def _make_folder(original: Function, args: Args, keywords: Keywords) -> Any:
     try:
         original(*args, **keywords)
     except FileExistsError:
-        safely(record, "mkdir", place)
+        safely(lambda: record("mkdir", place, _strictness()))
         raise
     safely(_made_folder, place)
 
 
 def _made_folder(place: Place) -> None:
-    record("mkdir", place, accesses.opened(None, paths.status(place.path)))
+    record("mkdir", place, dict(accesses.opened(None, paths.status(place.path)), **_strictness()))
     filelocks.created(place)
+
+
+def _strictness() -> Dict[str, Any]:
+    """Says whether the call that the job made would fail if the folder were there."""
+    frames: List[Any] = []
+    frame: Any = sys._getframe(1)
+    while frame and stacks.kind(frame.f_code.co_filename) == "hidden":
+        if is_standard(frame.f_code.co_filename):
+            frames.append(frame)
+        frame = frame.f_back
+    makers = [each for each in frames if "exist_ok" in each.f_code.co_varnames]
+    is_parent = [each.f_code.co_name for each in makers[:2]] == ["makedirs"] * 2
+    strict = not makers[0].f_locals["exist_ok"] and not is_parent if makers else not frames
+    return {"strict": True} if strict else {}
 
 
 def _ends(
@@ -74,6 +104,8 @@ def _ends(
         facts = dict(accesses.seen(status), **accesses.written(new, status, at))
         if status and stat.S_ISLNK(status.st_mode):
             facts["symlink"] = True
+        if not paths.status(new.path):
+            facts["new"] = True
     return old, new, facts
 
 
@@ -122,7 +154,8 @@ def _symlinked(place: Optional[Place]) -> None:
     accesses.watch.refresh()
     if place:
         status = paths.status(place.path)
-        record("replace", place, dict(accesses.seen(status), **accesses.written(place, status)))
+        facts = dict(accesses.seen(status), **accesses.written(place, status))
+        record("replace", place, dict(facts, new=True))
 
 
 def _truncated(_: Any, args: Args, keywords: Keywords) -> None:
@@ -141,3 +174,5 @@ def install() -> None:
     around(os, "symlink", _symlink)
     after(os, "truncate", _truncated)
     when_imported("shutil", lambda shutil: around(shutil, "rmtree", _remove_tree))
+    # To choose the temporary folder, Python writes a file there and removes it.
+    when_imported("tempfile", lambda module: around(module, "_get_default_tempdir", _unrecorded))

@@ -19,6 +19,13 @@ _held: Dict[Any, Tuple[log.Trace, str, int]] = {}
 
 def acquired(holder: Any, identity: str, shared: bool = False) -> None:
     released(holder)
+    lock, ticket = draw(identity)
+    _held[holder] = (log.trace, lock, ticket)
+    log.strand().emit("lock", lock, ticket, shared, stacks.caller())
+
+
+def draw(identity: str) -> Tuple[str, int]:
+    """A short name for `identity`, and how many tickets the job has drawn for it, with this one."""
     data = os.fsencode(identity)
     lock = f"{zlib.crc32(data):08x}{zlib.adler32(data):08x}"
     folder = os.path.join(log.trace.folder, "locks")
@@ -30,8 +37,7 @@ def acquired(holder: Any, identity: str, shared: bool = False) -> None:
         ticket = os.lseek(descriptor, 0, os.SEEK_CUR)
     finally:
         _close(descriptor)
-    _held[holder] = (log.trace, lock, ticket)
-    log.strand().emit("lock", lock, ticket, shared, stacks.caller())
+    return lock, ticket
 
 
 def released(holder: Any) -> None:

@@ -3,16 +3,15 @@
 import functools
 import os
 import weakref
-from typing import Any, Optional
+from typing import Any, Dict, Optional
 
-from . import accesses, log, paths
+from . import accesses, bulk, log, paths
 from .accesses import Handle, record
 from .files import locate
 from .patching import (
     Args,
     Function,
     Keywords,
-    after,
     argument,
     around,
     facade,
@@ -21,13 +20,16 @@ from .patching import (
 )
 from .paths import Place
 
-_archives: Any = weakref.WeakKeyDictionary()
+_archives: Dict[int, Handle] = {}
+"""By the id of the open writer: an HDF5 file's hash changes when it is closed."""
 
 
 def _read(path: Any) -> None:
     place = locate(path)
     if place:
-        record("read", place, accesses.seen(paths.status(place.path)))
+        status = paths.status(place.path)
+        if not bulk.absorbs(place, status):
+            record("read", place, accesses.seen(status))
 
 
 def _reads(index: int, name: str) -> Function:
@@ -58,13 +60,20 @@ def _wrote(place: Place, old: Optional[os.stat_result], archive: Any) -> None:
     facts.pop("changed", None)
     handle = Handle("write", place, facts)
     if archive is not None and now:
-        _archives[archive] = handle
+        _archives[id(archive)] = handle
+        weakref.finalize(archive, safely, _archive_closed, id(archive)).atexit = False
     else:
         handle.close(now)
 
 
-def _archive_closed(_: Any, args: Args, keywords: Keywords) -> None:
-    handle = _archives.pop(args[0], None)
+def _closes_archive(original: Function, args: Args, keywords: Keywords) -> Any:
+    result = original(*args, **keywords)
+    safely(_archive_closed, id(args[0]))
+    return result
+
+
+def _archive_closed(key: int) -> None:
+    handle = _archives.pop(key, None)
     if handle:
         handle.close()
 
@@ -75,7 +84,7 @@ def _patch_torch(torch: Any) -> None:
         log.gap("unseen-access", "this torch has no PyTorchFileWriter, so torch.save is not seen")
         return
     around(torch._C.PyTorchFileWriter, "__init__", _writes(1, "file_name", stays_open=True))
-    after(torch._C.PyTorchFileWriter, "write_end_of_file", _archive_closed)
+    around(torch._C.PyTorchFileWriter, "write_end_of_file", _closes_archive)
     around(torch._C.PyTorchFileReader, "__init__", _reads(1, "file_name"))
     around(torch._C.ScriptModule, "save", _writes(1, "filename"))
     around(torch._C.ScriptFunction, "save", _writes(1, "filename"))
@@ -99,19 +108,36 @@ def _patch_safetensors(module: Any) -> None:
         place = safely(locate, argument(args, keywords, 1, "filename"))
         if not place or not safely(renames, original):
             return in_place(original, args, keywords)
+        new = {} if safely(paths.status, place.path) else {"new": True}
         result = original(*args, **keywords)
-        safely(saved, place)
+        safely(saved, place, new)
         return result
 
-    def saved(place: Place) -> None:
+    def saved(place: Place, new: Dict[str, Any]) -> None:
         status = paths.status(place.path)
-        record("replace", place, dict(accesses.seen(status), **accesses.written(place, status)))
+        record(
+            "replace", place, {**accesses.seen(status), **accesses.written(place, status), **new}
+        )
 
     real, read = module.safe_open, _reads(0, "filename")
     module.safe_open = facade(real, lambda *args, **keywords: read(real, args, keywords))
     around(module, "serialize_file", serialize)
 
 
+def _patch_hdf5(module: Any) -> None:
+    writes, reads = _writes(1, "name", stays_open=True), _reads(1, "name")
+
+    def opens(original: Function, args: Args, keywords: Keywords) -> Any:
+        if argument(args, keywords, 3, "driver") == "mpio":  # All ranks write it together.
+            return original(*args, **keywords)
+        only_reads = argument(args, keywords, 2, "mode") in ("r", None)
+        return (reads if only_reads else writes)(original, args, keywords)
+
+    around(module.File, "__init__", opens)
+    around(module.File, "close", _closes_archive)
+
+
 def install() -> None:
+    when_imported("h5py._hl.files", _patch_hdf5)
     when_imported("torch", _patch_torch)
     when_imported("safetensors._safetensors_rust", _patch_safetensors)

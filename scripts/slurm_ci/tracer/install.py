@@ -6,7 +6,7 @@ import pkgutil
 import sys
 from typing import Any, Dict, List, Mapping, Optional, Sequence
 
-from . import paths
+from . import paths, survey
 from .log import SETTINGS, TRACES, VERSION
 
 __all__ = ["CHANGES", "TRACES", "finish", "prepare"]
@@ -14,13 +14,17 @@ __all__ = ["CHANGES", "TRACES", "finish", "prepare"]
 CHANGES = "changes.json"
 _BEFORE = "before.json"
 _PRIVATE_NAME = "_slurm_ci_tracer"
+_OWN_FOLDERS = ("SLURM_CI_SCRATCH", "SLURM_CI_OUTPUT")
 _MOST_FILES = 1000000
 
 
 def prepare(
     folder: str, watch: Sequence[str], env: Mapping[str, str], cwd: Optional[str] = None
 ) -> Dict[str, str]:
-    """Unpack the tracer under `folder`, and return the variables that switch it on."""
+    """Unpack the tracer under `folder`, and return the variables that switch it on.
+
+    With an empty `watch`, everything that the job writes is watched.
+    """
     folder = os.path.abspath(folder)
     site = os.path.join(folder, "site")
     for made in (os.path.join(site, _PRIVATE_NAME), os.path.join(folder, TRACES)):
@@ -35,16 +39,21 @@ def prepare(
     base = os.path.abspath(cwd or ".")
     objects = [entry.rstrip("/") for entry in watch if entry.startswith("s3://")]
     folders = [os.path.join(base, entry) for entry in watch if not entry.startswith("s3://")]
+    before = os.path.join(folder, _BEFORE)
+    if not os.path.exists(before):
+        _write_json(before, _snapshot(folder, folders))
     mounts = paths.Mounts.read()
     settings = {
         "version": VERSION,
         "folders": folders,
         "objects": objects,
         "identities": [mounts.identify(os.path.realpath(entry)) for entry in folders],
+        "since": os.stat(before).st_ctime_ns,
+        "temporary": _temporary_entries(env) if watch else [],
+        "workdir": os.path.realpath(base),
+        "own": [os.path.realpath(env[name]) for name in _OWN_FOLDERS if env.get(name)],
     }
     _write_json(os.path.join(folder, SETTINGS), settings)
-    if not os.path.exists(os.path.join(folder, _BEFORE)):
-        _write_json(os.path.join(folder, _BEFORE), _snapshot(folder, folders))
     others = [env["PYTHONPATH"]] if env.get("PYTHONPATH") else []
     return {"PYTHONPATH": os.pathsep.join([site, *others])}
 
@@ -54,7 +63,11 @@ def finish(folder: str) -> None:
     folder = os.path.abspath(folder)
     before = _read_json(os.path.join(folder, _BEFORE))
     settings = _read_json(os.path.join(folder, SETTINGS))
-    after = _snapshot(folder, settings["folders"])
+    if settings["folders"] or settings["objects"]:
+        after = _snapshot(folder, settings["folders"])
+    else:
+        traces = os.path.join(folder, TRACES)
+        after = dict(survey.changed(traces, settings["own"], settings["workdir"]))
     # By inode, size and time, not by name: a file that was only renamed was not written.
     old = {tuple(state) for state in before.values()}
     mounts = paths.Mounts.read()
@@ -69,6 +82,11 @@ def finish(folder: str) -> None:
     complete = len(after) < _MOST_FILES
     changes = {"version": VERSION, "watched": watched, "complete": complete, "files": changed}
     _write_json(os.path.join(folder, TRACES, CHANGES), changes)
+
+
+def _temporary_entries(env: Mapping[str, str]) -> List[str]:
+    listings = (next(os.walk(root), ("", [], [])) for root in paths.temporary_folders(env))
+    return [os.path.join(at, name) for at, folders, files in listings for name in folders + files]
 
 
 def _snapshot(own: str, folders: Sequence[str]) -> Dict[str, List[int]]:

@@ -84,6 +84,11 @@ def token(scope: str, **more: Any) -> str:
     )
 
 
+def launch() -> str:
+    """Names the `srun` step or the MPI launch that this process is a task of, if that is known."""
+    return str(_header["launch"])
+
+
 def new_scope() -> str:
     return f"{log.trace.id}.{next(log.trace.numbers)}"
 

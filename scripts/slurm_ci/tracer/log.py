@@ -36,6 +36,7 @@ class Trace:
         self.path = os.path.join(folder, TRACES, self.id + ".trace")
         self.numbers = itertools.count(1)
         self.stacks: Dict[Any, int] = {}
+        self.outcomes: Dict[Tuple[int, str], int] = {}
         self.gaps: Dict[Tuple[str, str], bool] = {}
         self.descriptor = self._open()
 
@@ -90,6 +91,12 @@ class Strand:
         self.origin: Tuple[Any, ...] = ()
         """The stack that started this strand's work, for threads with no user code of their own."""
         self.polls: Dict[Any, bool] = {}
+        self.pattern: Optional[str] = None
+        """The glob that the file calls now being made are for."""
+        self.skimmed: Dict[str, int] = {}
+        """For each folder of bulk data, this strand's `count` after it last recorded a read."""
+        self.synchronized: Dict[str, int] = {}
+        """For each strand, its last collective on a device that this one has waited for."""
         self._known: Mark = {}
         self._owed: Mark = {}
 
@@ -106,6 +113,10 @@ class Strand:
                 self._known[name] = self._owed[name] = count
         if len(self._owed) > _MOST_OWED:
             self.write("")
+
+    def knows(self, name: str) -> int:
+        """How many events of the named strand lie before this point."""
+        return self.count if name == self.name else self._known.get(name, 0)
 
     def emit(self, *fields: Any) -> None:
         self.write(_encode(fields)[1:])
@@ -147,7 +158,9 @@ def begin(folder: str, header: Dict[str, Any]) -> None:
     """Start this process's trace, with the calling thread as its first strand."""
     global trace
     trace = Trace(folder)
-    trace.write(_encode(dict(header, version=VERSION, id=trace.id, pid=trace.pid)) + "\n")
+    began = os.fstat(trace.descriptor).st_ctime_ns
+    own = {"version": VERSION, "id": trace.id, "pid": trace.pid, "began": began}
+    trace.write(_encode(dict(header, **own)) + "\n")
     switch(Strand("main"))
 
 

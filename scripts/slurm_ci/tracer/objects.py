@@ -3,7 +3,7 @@
 import os
 from typing import Any, Dict, Iterator, Optional, Tuple
 
-from . import accesses, log, paths, stacks
+from . import accesses, log, paths, purposes, stacks
 from .accesses import record
 from .patching import Args, Function, Keywords, argument, around, before, safely, when_imported
 from .paths import Place
@@ -76,6 +76,9 @@ def _answered(operation: str, parameters: Any, response: Any, facts: Dict[str, A
         place = accesses.watch.object(bucket, key)
         if place:
             stack = stack or stacks.number()
+            if kind in ("check", "list"):
+                lists = kind == "list"
+                more["outcome"] = purposes.explain(stack, stacks.take(), "", lists, not lists)
             if kind != "sighting" or stacks.waits(stack):
                 record(kind.replace("sighting", "check"), place, more, stack=stack)
 
@@ -98,13 +101,16 @@ def _accesses(
     if operation in _PUBLISHES:
         facts = dict(facts, **_version(response.get("CopyObjectResult", response)))
         if not key.endswith("/"):  # Not a console-style folder marker.
-            yield "replace", bucket, key, facts
+            yield "replace", bucket, key, dict(facts, new=True)
     elif operation == "DeleteObject":
         yield "delete", bucket, key, {}
     elif operation == "DeleteObjects":
         for entry in parameters["Delete"]["Objects"]:
             yield "delete", bucket, entry["Key"], {}
     elif operation in ("ListObjects", "ListObjectsV2"):
+        folder, _, start = parameters.get("Prefix", "").rpartition("/")
+        pattern = start + "*" if parameters.get("Delimiter") else start + "*/**"
+        yield "list", bucket, folder, {"pattern": pattern}
         for entry in response.get("Contents", ()):
             yield "sighting", bucket, entry["Key"], _version(entry)
 
@@ -113,15 +119,17 @@ def _version(response: Optional[Dict[str, Any]]) -> Dict[str, Any]:
     return {"missing": True} if response is None else {"inode": response.get("ETag", "")}
 
 
-def _unseen(client: str, bucket: Any, key: Any) -> None:
-    if isinstance(bucket, str) and accesses.watch.object(bucket, str(key)):
+def _unseen(client: str, bucket: Any, key: Any, writes: bool) -> None:
+    place = accesses.watch.object(bucket, str(key)) if isinstance(bucket, str) else None
+    if place and (writes or not place.implied):
         log.gap("unseen-access", f"requests through {client} are not traced")
 
 
 def _patch_async(module: Any) -> None:
     def request(args: Args, keywords: Keywords) -> None:
         parameters = argument(args, keywords, 2, "api_params") or {}
-        _unseen("aiobotocore (s3fs)", parameters.get("Bucket"), parameters.get("Key", ""))
+        writes = argument(args, keywords, 1, "operation_name") in _PUBLISHES
+        _unseen("aiobotocore (s3fs)", parameters.get("Bucket"), parameters.get("Key", ""), writes)
 
     before(module.AioBaseClient, "_make_api_call", request)
 
@@ -129,9 +137,9 @@ def _patch_async(module: Any) -> None:
 def _patch_native(module: Any) -> None:
     def transfer(args: Args, keywords: Keywords) -> None:
         call = argument(args, keywords, 2, "call_args")
-        _unseen(
-            "boto3's CRT client (set preferred_transfer_client to classic)", call.bucket, call.key
-        )
+        client = "boto3's CRT client (set preferred_transfer_client to classic)"
+        writes = argument(args, keywords, 1, "request_type") != "get_object"
+        _unseen(client, call.bucket, call.key, writes)
 
     before(module.CRTTransferManager, "_submit_transfer", transfer)
 

@@ -6,10 +6,16 @@ import stat
 from io import FileIO
 from os import lstat as _lstat
 from os import readlink as _readlink
-from typing import Any, Dict, List, NamedTuple, Optional, Sequence, Tuple
+from typing import Any, Dict, List, Mapping, NamedTuple, Optional, Sequence, Tuple
 
 # Every other kind of file system counts as shared: a false alarm is better than a missed race.
 _LOCAL = re.compile(r"ext[234]|xfs|btrfs|zfs|f2fs|tmpfs|ramfs|overlay|rootfs|vfat|exfat|jfs")
+# Never watched unless named: the system, installed packages, and what tools keep for themselves.
+_NOT_THE_JOBS = re.compile(
+    r"^/(proc|sys|etc|run|s?bin|lib(64)?|dev(?!/shm/)|usr/(local/)?(s?bin|lib(64)?|share|cuda.*?))/"
+    r"|/(site-packages|dist-packages|lib/python3[^/]*|__pycache__|\.git|\.nv|\.triton|wandb"
+    r"|torch_extensions|(torchinductor_|torchelastic_|pymp-)[^/]*)(/|$)"
+)
 _MOST_LINKS = 40
 _MOST_CACHED = 10000
 
@@ -18,6 +24,8 @@ class Place(NamedTuple):
     identity: str
     """The same text for one file on every node, and different texts for two nodes' local files."""
     path: str
+    implied: bool = False
+    """Watched although no `watch` entry names it."""
 
 
 def _unless_from_handler(error: OSError) -> None:
@@ -90,8 +98,19 @@ def _unescape(field: str) -> str:
     return re.sub(r"\\([0-7]{3})", lambda match: chr(int(match.group(1), 8)), field)
 
 
+def temporary_folders(env: Mapping[str, str]) -> List[str]:
+    spelled = [env.get("TMPDIR"), "/tmp", "/dev/shm"]
+    return sorted({os.path.realpath(folder) for folder in spelled if folder}, reverse=True)
+
+
 class Watch:
+    """The named folders and what the job makes in a temporary one; with none named, everything."""
+
     def __init__(self, own: str, settings: Dict[str, Any]) -> None:
+        self._everything = not settings["folders"] and not settings["objects"]
+        self._temporary = [folder + "/" for folder in temporary_folders(os.environ)]
+        self._not_new = set(settings.get("temporary", ()))
+        self._since: int = settings.get("since", 0)
         self._own = os.path.realpath(own)
         self._mounts = Mounts.read()
         self._objects: Sequence[str] = settings["objects"]
@@ -114,7 +133,17 @@ class Watch:
     def object(self, bucket: str, key: str) -> Optional[Place]:
         url = f"s3://{bucket}/{key}".rstrip("/")
         watched = any(inside(url, prefix) for prefix in self._objects)
-        return Place("s3" + url[4:], url) if watched else None
+        return Place("s3" + url[4:], url, not watched) if watched or self._everything else None
+
+    def is_old(self, found: Optional[os.stat_result]) -> bool:
+        """Is the file as it was before the job began?"""
+        return found is not None and found.st_ctime_ns < self._since
+
+    def remember_plain(self, folder: str) -> None:
+        """Note that there is no link in this path."""
+        if len(self._plain) > _MOST_CACHED:
+            self._plain = {}
+        self._plain[folder] = True
 
     def locate(
         self, path: Any, dir_fd: Optional[int] = None, follow: bool = True
@@ -129,13 +158,13 @@ class Watch:
             return None, []
         if not name.startswith("/") or "\0" in name:
             return None, []
+        if self._everything and _NOT_THE_JOBS.search(name) and "/../" not in name:
+            return None, []
         real, links = self._resolve(name, follow)
         place = self._place(real)
         if place is None and not links:
-            if len(self._plain) > _MOST_CACHED:
-                self._plain = {}
-            self._plain[real.rpartition("/")[0]] = True
-        elif place is None and any(inside(name, folder) for folder in self._spelled):
+            self.remember_plain(real.rpartition("/")[0])
+        elif links and (not place or place.implied) and any(inside(name, f) for f in self._spelled):
             # A link in a watched folder, perhaps made since this process began, leads out of it.
             place = Place(self._mounts.identify(real), real)
         return place, [found for found in map(self._place, links) if found]
@@ -145,7 +174,16 @@ class Watch:
         watched = any(inside(real, folder) for folder in self._folders) or any(
             inside(identity, root) for root in self._identities
         )
-        return Place(identity, real) if watched and not inside(real, self._own) else None
+        if (watched or self._is_implied(real)) and not inside(real, self._own):
+            return Place(identity, real, not watched)
+        return None
+
+    def _is_implied(self, real: str) -> bool:
+        if not self._everything:
+            folder = next((f for f in self._temporary if real.startswith(f)), None)
+            if not folder or folder + real[len(folder) :].partition("/")[0] in self._not_new:
+                return False
+        return not _NOT_THE_JOBS.search(real)
 
     def _resolve(self, path: str, follow: bool) -> Tuple[str, List[str]]:
         # Folders outside the watch with no link in them are remembered: on a network file system

@@ -5,154 +5,148 @@ calls; only their source tells them apart.
 """
 
 import re
-from typing import Any, Dict, Iterator, List, Tuple
+from typing import Any, Dict, List, NamedTuple, Optional, Tuple
 
-from . import paths
+from . import syntax
+from .scopes import EVERY, Scope
+from .syntax import kind
 
-# Conditions that come out differently on different ranks.
-_PERSONAL = re.compile(
-    r"rank|main_proc|is_main|master|zero|leader|coordinator|chief|primary|owner|process_index"
-    r"|procid|localid|should_save|is_first|^(me|mine|my_.*)$",
-    re.IGNORECASE,
-)
 _EXITS = ("Return", "Continue", "Break", "Raise")
-_FUNCTIONS = ("FunctionDef", "AsyncFunctionDef")
+_TRAINS = {"backward", "barrier", "all_reduce", "wait_for_everyone"}
 
 
-def _kind(node: Any) -> str:
-    return type(node).__name__
+class Function(NamedTuple):
+    """A function's statements, or the module's."""
 
-
-def _walk(node: Any) -> Iterator[Any]:
-    pending = [node]
-    while pending:
-        node = pending.pop()
-        yield node
-        for field in node._fields:
-            value = getattr(node, field, None)
-            values = value if isinstance(value, list) else [value]
-            pending.extend(child for child in values if hasattr(child, "_fields"))
-
-
-def _end(node: Any) -> int:
-    known = getattr(node, "end_lineno", None)
-    return int(known or max(getattr(child, "lineno", 0) for child in _walk(node)))
-
-
-def _names(node: Any) -> Iterator[str]:
-    for child in _walk(node):
-        name = getattr(child, "id", None) or getattr(child, "attr", None)
-        if name:
-            yield name
-        elif _kind(child) in ("Str", "Constant"):  # As in os.environ["RANK"].
-            text = getattr(child, child._fields[0])
-            if isinstance(text, str) and text.isupper():
-                yield text
-
-
-def _is_personal(test: Any) -> bool:
-    if any(_PERSONAL.search(name) for name in _names(test)):
-        return True
-    if _kind(test) == "BoolOp" and _kind(test.op) == "And":
-        # `missing(path) and wanted`: whatever follows the call decides too.
-        calls = [any(_kind(node) == "Call" for node in _walk(value)) for value in test.values]
-        if any(calls) and not calls[-1]:
-            return True
-    return any(
-        _kind(node) == "Compare"
-        and _kind(node.ops[0]) in ("Eq", "NotEq")
-        and re.fullmatch(r".{1,2}|.*(id|idx|index)", getattr(node.left, "id", "")) is not None
-        for node in _walk(test)
-    )
+    body: List[Any]
+    scope: Scope
+    first: int
+    last: int
 
 
 def _insists(branch: Any) -> bool:
     """Does the branch, or the last `else` of its chain, give up?"""
-    if len(branch) == 1 and _kind(branch[0]) == "If":
+    if len(branch) == 1 and kind(branch[0]) == "If":
         return _insists(branch[0].orelse) or _insists(branch[0].body)
     return bool(branch) and (
-        _kind(branch[-1]) == "Raise"
-        or (_kind(branch[-1]) == "Expr" and "exit" in _names(branch[-1]))
+        kind(branch[-1]) == "Raise"
+        or (kind(branch[-1]) == "Expr" and "exit" in syntax.names(branch[-1]))
     )
 
 
+def _sleeps(loop: Any) -> bool:
+    pauses = kind(loop) == "While" and "wait" in map(syntax.name, syntax.calls(loop.test))
+    return pauses or "sleep" in map(syntax.name, syntax.calls(loop))
+
+
+def _tries_names(loop: Any) -> bool:
+    """Does a `while` ask about another name each time round, as in the search for a free one?"""
+    stored = {
+        node.id
+        for node in syntax.walk(*loop.body)
+        if kind(node) == "Name" and kind(node.ctx) == "Store"
+    }
+    asked = syntax.calls(loop.test) + [
+        node.left
+        for node in syntax.walk(loop.test)
+        if kind(node) == "Compare" and kind(node.ops[0]) in ("In", "NotIn")
+    ]
+    return not stored.isdisjoint(syntax.variables(*asked)) and not _sleeps(loop)
+
+
+def polls(loop: Any) -> bool:
+    """Does the loop go round until something has happened elsewhere?"""
+    nodes = list(syntax.walk(loop))
+    if not _TRAINS.isdisjoint(syntax.name(node) for node in nodes if kind(node) == "Call"):
+        return False  # A training loop may sleep too.
+    can_leave = kind(loop) == "While" or any(kind(n) in ("Break", "Return") for n in nodes)
+    spins = kind(loop) == "While" and len(loop.body) == 1 and kind(loop.body[0]) in ("If", "Try")
+    return can_leave and (spins or _sleeps(loop))
+
+
+def _is_personal(test: Any, scope: Scope) -> bool:
+    if scope.ranks(test) != EVERY:
+        return True
+    if kind(test) != "BoolOp" or kind(test.op) != "And" or not syntax.calls(*test.values[:-1]):
+        return False
+    # In `missing(path) and wanted`, a flag that comes from elsewhere may be a rank's own.
+    last = getattr(test.values[-1], "operand", test.values[-1])
+    values = scope.values(last)
+    settled = values and all(kind(v) == "Compare" or syntax.constant(v) is not ... for v in values)
+    option = kind(last) == "Attribute" and re.search("args|config|cfg|opt", syntax.name(last.value))
+    return kind(last) in ("Name", "Attribute") and not settled and not option
+
+
+def _role(node: Any, tries: bool, limit: int) -> Tuple[str, int]:
+    what = kind(node)
+    if what == "While":
+        return ("test", limit) if _tries_names(node) else ("wait", syntax.end(node))
+    if what == "Assert":
+        return "insist", syntax.end(node)
+    if what == "If":
+        leaves = any(kind(part[-1]) in _EXITS for part in (node.body, node.orelse) if part)
+        role = "insist" if _insists(node.body) or _insists(node.orelse) else "test"
+        return role, limit if leaves else syntax.end(node)
+    if tries:
+        return "try", limit
+    return ("return" if what == "Return" else "value"), limit
+
+
 class Source:
-    def __init__(self, file: str) -> None:
-        text = paths.content(file).decode("utf-8-sig", "replace")
+    def __init__(self, text: str) -> None:
         self._lines = re.split(r"\r\n|\r|\n", text)
         self._roles: Dict[int, Tuple[str, int, bool]] = {}
         self._personal: List[Tuple[int, int, int]] = []
-        # Odd escapes and `is` with a literal would make the compiler warn on the job's stderr.
-        tame = re.sub(
-            r"\\([\n\\'\"])|\\",
-            lambda m: m.group(0) if m.group(1) else " ",
-            text.replace("\r\n", "\n"),
-        )
-        try:
-            only_ast = 0x400
-            tree: Any = compile(tame, "<traced>", "exec", only_ast, dont_inherit=True)
-        except (SyntaxError, ValueError, RecursionError):
-            return  # Not the text that is running; its lines get no role.
-        self._block(tree.body, len(self._lines), polls=False, tries=False)
+        self._functions: List[Function] = []
+        self._unread: List[Tuple[int, int, Any, Scope]] = []
+        tree = syntax.parse(text)
+        if tree:  # Or else this is not the text that is running, and its lines get no role.
+            self._read(Function(tree.body, Scope(tree.body), 1, len(self._lines)))
 
     def describe(self, line: int) -> List[Any]:
         """The line's text, its role, the last line that its outcome governs, whether it is in a
         polling loop, and the lines of the rank-dependent conditions that lead to it."""
+        self.function(line)
         text = self._lines[line - 1].strip()[:160] if 0 < line <= len(self._lines) else ""
-        role, end, polls = self._roles.get(line, ("", line, False))
+        role, end, in_poll = self._roles.get(line, ("", line, False))
         conditions = [at for at, first, last in self._personal if first <= line <= last]
-        return [text, role, end, polls, conditions]
+        return [text, role, end, in_poll, conditions]
 
-    def _block(self, statements: Any, limit: int, polls: bool, tries: bool) -> None:
+    def function(self, line: int) -> Optional[Function]:
+        """The innermost one around the line. A library's file is long, so each is read on need."""
+        while True:
+            entry = next((each for each in self._unread if each[0] <= line <= each[1]), None)
+            if entry is None:
+                return next((f for f in self._functions[::-1] if f.first <= line <= f.last), None)
+            first, last, node, outer = entry
+            scope = Scope(node.body, outer, node.args)
+            self._read(Function(node.body, scope, first, last))
+            self._unread = [each for each in self._unread if each is not entry]
+
+    def _read(self, function: Function) -> None:
+        self._block(function.body, function.scope, function.last, in_poll=False, tries=False)
+        self._functions.append(function)
+
+    def _block(self, statements: Any, scope: Scope, limit: int, in_poll: bool, tries: bool) -> None:
         for node in statements:
-            kind, end = _kind(node), _end(node)
-            role, governs = self._role(node, tries, limit)
-            for line in (
-                range(node.lineno, end + 1)
-                if not hasattr(node, "body")
-                else (range(node.lineno, max(node.body[0].lineno, node.lineno + 1)))
-            ):
-                if self._roles.get(line, ("value",))[0] in ("value", "try"):
-                    self._roles[line] = (role, governs, polls)
-            if kind == "If" and _is_personal(node.test):
-                self._personal.append((node.lineno, node.body[0].lineno, governs))
-            if kind in _FUNCTIONS:
-                self._block(node.body, end, polls=False, tries=False)
+            what, end = kind(node), syntax.end(node)
+            if what in syntax.FUNCTIONS:
+                self._unread.append((node.body[0].lineno, end, node, scope))
                 continue
-            loops = kind in ("While", "For") and self._polls(node)
-            inner = loops or (polls and kind != "While")
-            catches = bool(getattr(node, "handlers", None)) or (
-                kind == "With" and "suppress" in _names(node.items[0])
-            )
-            self._block(getattr(node, "body", ()), limit, inner, tries or catches)
-            for branch in [*getattr(node, "handlers", ()), *getattr(node, "cases", ())]:
-                self._block(branch.body, limit, polls, tries)
-            self._block(
-                [*getattr(node, "orelse", ()), *getattr(node, "finalbody", ())], limit, polls, tries
-            )
-
-    @staticmethod
-    def _role(node: Any, tries: bool, limit: int) -> Tuple[str, int]:
-        kind = _kind(node)
-        if kind == "While":
-            return "wait", _end(node)
-        if kind == "Assert":
-            return "insist", _end(node)
-        if kind == "If":
-            leaves = any(_kind(part[-1]) in _EXITS for part in (node.body, node.orelse) if part)
-            role = "insist" if _insists(node.body) or _insists(node.orelse) else "test"
-            return role, limit if leaves else _end(node)
-        if tries:
-            return "try", limit
-        return ("return" if kind == "Return" else "value"), limit
-
-    @staticmethod
-    def _polls(loop: Any) -> bool:
-        nodes = list(_walk(loop))
-        can_leave = _kind(loop) == "While" or any(_kind(n) in ("Break", "Return") for n in nodes)
-        calls = (node.func for node in nodes if _kind(node) == "Call")
-        names = {getattr(call, "attr", None) or getattr(call, "id", None) for call in calls}
-        spins = (
-            _kind(loop) == "While" and len(loop.body) == 1 and _kind(loop.body[0]) in ("If", "Try")
-        )
-        return can_leave and ("sleep" in names or spins)
+            role, governs = _role(node, tries, limit)
+            inner = syntax.blocks(node)
+            last = max(inner[0][0].lineno - 1, node.lineno) if inner else end
+            for line in range(node.lineno, last + 1):
+                if self._roles.get(line, ("value",))[0] in ("value", "try"):
+                    self._roles[line] = (role, governs, in_poll)
+            if what == "If" and _is_personal(node.test, scope):
+                self._personal.append((node.lineno, node.body[0].lineno, governs))
+            for block in inner:
+                if what == "ClassDef":
+                    self._block(block, Scope(block, scope), limit, in_poll, tries)
+                elif block is getattr(node, "body", None):
+                    loops = what in ("While", "For") and polls(node)
+                    polling = loops or (in_poll and what != "While")
+                    self._block(block, scope, limit, polling, tries or syntax.catches(node))
+                else:
+                    self._block(block, scope, limit, in_poll, tries)

@@ -5,7 +5,7 @@ import re
 import sys
 from typing import Any, Dict, List, Optional, Tuple
 
-from . import log
+from . import log, paths
 from .patching import OWN, is_library, is_standard
 from .source import Source
 
@@ -25,7 +25,7 @@ _kinds: Dict[str, str] = {}
 _waits: Dict[int, bool] = {}
 
 
-def _kind(file: str) -> str:
+def kind(file: str) -> str:
     if file not in _kinds:
         if file.startswith(OWN) or is_standard(file):
             _kinds[file] = "hidden"
@@ -40,7 +40,7 @@ def take() -> Raw:
     frames = []
     frame: Any = sys._getframe(1)
     while frame:
-        if _kind(frame.f_code.co_filename) != "hidden":
+        if kind(frame.f_code.co_filename) != "hidden":
             frames.append((frame.f_code, frame.f_lineno))
         frame = frame.f_back
     return (*frames, *log.strand().origin)[:_DEEPEST]
@@ -63,7 +63,7 @@ def number(raw: Optional[Raw] = None) -> int:
 
 def describe_current() -> List[List[Any]]:
     """The job's own frames, for a spawned child that will run nothing but a library's code."""
-    own = [(code, line) for code, line in take() if _kind(code.co_filename) == "other"]
+    own = [(code, line) for code, line in take() if kind(code.co_filename) == "other"]
     return [_frame(code, line, read=True) for code, line in own[:1]]
 
 
@@ -75,14 +75,14 @@ def caller() -> int:
     """The number of a one-frame stack, the nearest line outside torch: enough for a collective."""
     frame: Any = sys._getframe(2)
     while frame.f_back and (
-        "/torch/" in frame.f_code.co_filename or _kind(frame.f_code.co_filename) == "hidden"
+        "/torch/" in frame.f_code.co_filename or kind(frame.f_code.co_filename) == "hidden"
     ):
         frame = frame.f_back
     key = (frame.f_code.co_filename, frame.f_lineno)
     found = log.trace.stacks.get(key)
     if found is None:
         found = next(log.trace.numbers)
-        read = _kind(frame.f_code.co_filename) == "other"
+        read = kind(frame.f_code.co_filename) == "other"
         log.note("stack", found, [_frame(frame.f_code, frame.f_lineno, read)], False)
         log.trace.stacks[key] = found
     return found
@@ -98,33 +98,43 @@ def user_calls() -> bool:
     frame: Any = sys._getframe(1)
     while frame and frame.f_code.co_filename.startswith(OWN):
         frame = frame.f_back
-    return frame is not None and _kind(frame.f_code.co_filename) == "other"
+    return frame is not None and kind(frame.f_code.co_filename) == "other"
 
 
 def _describe(raw: Raw) -> List[List[Any]]:
     frames: List[List[Any]] = []
     for index, (code, line) in enumerate(raw):
-        plumbing = _kind(code.co_filename) == "plumbing"
+        plumbing = kind(code.co_filename) == "plumbing"
         if code.co_filename.endswith("botocore/waiter.py"):
             frames.append([*_frame(code, line, read=False)[:4], "", "wait", line, True, []])
         elif not (
-            plumbing and raw[index + 1 :] and _kind(raw[index + 1][0].co_filename) == "plumbing"
+            plumbing and raw[index + 1 :] and kind(raw[index + 1][0].co_filename) == "plumbing"
         ):
             frames.append(_frame(code, line, read=not plumbing and len(frames) < _MOST_READ))
     return frames
 
 
 def _frame(code: Any, line: int, read: bool) -> List[Any]:
-    file = code.co_filename
+    file = file_of(code)
     facts: List[Any] = ["", "", line or 0, False, []]
-    if not file.startswith("<"):
-        # Python before 3.9 names the main script as it was typed.
-        file = os.path.normpath(os.path.join(_first_folder, file))
-        if read:
-            if file not in _sources:
-                _sources[file] = Source(file)
-            facts = _sources[file].describe(line or 0)
-    return [file, line or 0, code.co_name, _kind(code.co_filename), *facts]
+    if read:
+        facts = source(file).describe(line or 0)
+    return [file, line or 0, code.co_name, kind(code.co_filename), *facts]
+
+
+def file_of(code: Any) -> str:
+    file: str = code.co_filename
+    # Python before 3.9 names the main script as it was typed.
+    return file if file.startswith("<") else os.path.normpath(os.path.join(_first_folder, file))
+
+
+def source(file: str) -> Source:
+    if file not in _sources:
+        data = b"" if file.startswith("<") else paths.content(file)
+        if file == "<string>" and getattr(sys, "argv", [])[:1] == ["-c"]:
+            data = paths.content("/proc/self/cmdline").split(b"\0")[-1 - len(sys.argv)]
+        _sources[file] = Source(data.decode("utf-8-sig", "replace"))
+    return _sources[file]
 
 
 def _is_waiting(frames: List[List[Any]]) -> bool:

@@ -11,6 +11,8 @@ from . import (
     formats,
     lineage,
     log,
+    looks,
+    mpi,
     objects,
     paths,
     pipes,
@@ -19,6 +21,8 @@ from . import (
 )
 from .patching import safely
 
+_PARTS = (files, looks, entries, threads, processes, pipes, formats, objects, collectives, mpi)
+
 
 def start(folder: str) -> None:
     if hasattr(log, "trace"):  # A traced job runs `slurm-ci race`: the inner one has this process.
@@ -26,5 +30,5 @@ def start(folder: str) -> None:
     settings = json.loads(paths.content(os.path.join(folder, log.SETTINGS)).decode())
     accesses.watch = paths.Watch(folder, settings)
     lineage.begin(folder)
-    for part in (files, entries, threads, processes, pipes, formats, objects, collectives):
+    for part in _PARTS:
         safely(part.install)

@@ -19,7 +19,7 @@ SAVE = "open('out/state', 'w').write('x')"
 @pytest.mark.parametrize(
     ("settings", "words"),
     [
-        ({"watch": []}, "at least one folder"),
+        ({"watch": [" "]}, "not a folder's name"),
         ({"watch": "gs://bucket"}, "s3://bucket/prefix"),
         ({"watch": "out/*.pt"}, "is a pattern"),
         ({"watch": "out", "accept": "everything"}, "not-traced"),
@@ -65,7 +65,7 @@ def test_odd_file_names_stay_text(tmp_path):
 @pytest.mark.parametrize(
     ("options", "command", "words"),
     [
-        ([], "true", "--watch DIR"),
+        (["--watch", "out/*"], "true", "is a pattern"),
         (
             ["--watch", "out", "--accept", "not-tracd"],
             "true",

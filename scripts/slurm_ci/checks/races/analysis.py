@@ -1,12 +1,16 @@
 """Run the five rules over a Run."""
 
+from slurm_ci.checks.races.clocks import Lanes
 from slurm_ci.checks.races.conflicts import Conflicts, MissingFolders
 from slurm_ci.checks.races.guards import LuckyLosers, find_guards
+from slurm_ci.checks.races.habits import Habits
+from slurm_ci.checks.races.looks import RacingLooks
 from slurm_ci.checks.races.misses import find_misses
 from slurm_ci.checks.races.model import Race, Run
 from slurm_ci.checks.races.publishing import EarlyPublish
 from slurm_ci.checks.races.replay import Replay
 from slurm_ci.checks.races.sightings import Sightings
+from slurm_ci.checks.races.tools import is_tools
 from slurm_ci.config.races import Rule
 
 
@@ -14,16 +18,21 @@ def analyse(run: Run) -> tuple[list[Race], Sightings]:
     races: list[Race] = []
     find_guards(run)
     report = races.append
+    habits, lanes = Habits(run), Lanes()
+    looks = RacingLooks(run, habits, lanes)
     rules = (
-        Conflicts(report),
+        looks,
+        Conflicts(run, report),
         MissingFolders(run, report),
         LuckyLosers(run, report),
         EarlyPublish(run, report),
     )
-    replay = Replay(run, rules)
+    replay = Replay(run, rules, lanes)
     find_misses(run)
     replay.play()
-    return races, replay.sightings
+    races += looks.races(races)
+    own = [race for race in races if not (is_tools(race.first) or is_tools(race.second))]
+    return own, replay.sightings
 
 
 def without_consequences(races: list[Race]) -> list[Race]:

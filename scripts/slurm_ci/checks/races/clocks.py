@@ -49,6 +49,13 @@ class Lanes:
             return one
         return other ^ ((one ^ other) & (larger - (larger >> (_WIDTH - 1))))
 
+    def add(self, value: int, stamp: Stamp | None) -> int:
+        """A clock's value that knows `stamp` too."""
+        return self.join(value, stamp[1] << stamp[0]) if stamp else value
+
+    def knows_all(self, clock: Clock, value: int) -> bool:
+        return self.join(clock.value, value) == clock.value
+
     def stamp(self, clock: Clock, family: object) -> Stamp:
         """The stamp of an access made now. Lanes are looked for among those of the `family`."""
         if clock.stamp and not clock.shared:

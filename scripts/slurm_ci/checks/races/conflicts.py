@@ -26,6 +26,11 @@ def _is_change(access: Access) -> bool:
     return access.kind in (Kind.WRITE, Kind.REPLACE, Kind.DELETE) and not access.touches
 
 
+def _repeats(access: Access, earlier: Access) -> bool:
+    same = earlier.strand is access.strand and earlier.stack is access.stack
+    return same and earlier.ended is not None
+
+
 def _rule(change: Access, other: Access) -> Rule | None:
     if change.kind is Kind.DELETE or other.kind is Kind.DELETE:
         return None if other.tolerant and other.missing else Rule.DELETE_USE
@@ -34,14 +39,17 @@ def _rule(change: Access, other: Access) -> Rule | None:
         return None if other.tolerant and (whole or other.missing) else Rule.READ_WRITE
     if other.kind is Kind.MKDIR and change.kind is Kind.WRITE:
         return None
-    return Rule.DUPLICATE_FETCH if change.guards and other.guards else Rule.WRITE_WRITE
+    if change.guards and other.guards:
+        return Rule.DUPLICATE_FETCH
+    return None if change.journal and other.journal else Rule.WRITE_WRITE
 
 
 class Conflicts:
     """Keeps, for each node, the accesses that no later change is known to follow."""
 
-    def __init__(self, report: Callable[[Race], None]) -> None:
+    def __init__(self, run: Run, report: Callable[[Race], None]) -> None:
         self._report = report
+        self._new = {access.node for access in run.accesses() if access.new}
         self._changes: dict[Node, list[Access]] = {}
         self._uses: dict[Node, list[Access]] = {}
         self._tree_reads: dict[Node, list[Access]] = {}
@@ -79,6 +87,8 @@ class Conflicts:
             for below in self._subtree(node) if reads_tree else (node,):
                 self._compare(access, self._changes.get(below, ()))
         table = self._changes if changes else self._tree_reads if reads_tree else self._uses
+        if access.bulk or access.journal:  # The strand's latest stands for the many before it.
+            table[node] = [other for other in table.get(node, ()) if not _repeats(access, other)]
         table.setdefault(node, []).append(access)
         while node.parent and node not in self._entered:
             self._entered.add(node)
@@ -123,6 +133,10 @@ class Conflicts:
     def _races(self, earlier: Access, later: Access) -> bool:
         if not are_rivals(earlier, later):
             return False
+        if earlier.bulk or later.bulk:
+            changed = later.node if earlier.bulk else earlier.node
+            if not self._new.isdisjoint((changed, *changed.ancestors())):
+                return False
         rule = _rule(earlier, later) if _is_change(earlier) else _rule(later, earlier)
         if rule:
             self._report(Race(rule, earlier, later))

@@ -23,6 +23,10 @@ _FIXES = {
     ),
 }
 _FOLDER_FIX = "Call os.makedirs(..., exist_ok=True) on every rank, or pass a barrier after it."
+_MKDIR_FIX = "Pass exist_ok=True; another rank can make the folder at any moment."
+_LOOK_FIX = (
+    "Put a barrier between the change and the look, or let one rank look and broadcast the answer."
+)
 _ACTIONS = {
     Kind.READ: "reads",
     Kind.WRITE: "writes",
@@ -120,9 +124,7 @@ class Findings:
             "rule": rule.value,
             "path": pair[0]["path"],
             "message": _message(rule, pair[0], pair[1], wasted),
-            "fix": _FOLDER_FIX
-            if rule is Rule.READ_WRITE and first.kind is Kind.MKDIR
-            else _FIXES[rule],
+            "fix": _fix(rule, first, second),
             "count": len(races),
             "paths": sorted({_text(race.first.path) for race in races})[:_MOST_PATHS],
             "ranks": sorted(rank for rank in ranks if rank is not None),
@@ -131,6 +133,19 @@ class Findings:
             and {"what": _text(ordering.what), "source": self._frame(site or None)},
             "accesses": pair,
         }
+
+
+def _fix(rule: Rule, first: Access, second: Access) -> str:
+    looks = second.kind in (Kind.CHECK, Kind.LIST) and not second.misses
+    if (
+        rule is Rule.WRITE_WRITE
+        and first.kind is Kind.MKDIR
+        and (looks or second.kind is Kind.MKDIR)
+    ):
+        return _MKDIR_FIX
+    if rule is Rule.READ_WRITE and looks:
+        return _LOOK_FIX
+    return _FOLDER_FIX if rule is Rule.READ_WRITE and first.kind is Kind.MKDIR else _FIXES[rule]
 
 
 def _text(name: str) -> str:

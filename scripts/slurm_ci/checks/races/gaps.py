@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from slurm_ci.checks.races.model import Kind, Run
-from slurm_ci.checks.races.names import is_log
+from slurm_ci.checks.races.names import DATA, is_log
+from slurm_ci.checks.races.tools import is_tools
 from slurm_ci.config.races import Gap
 from slurm_ci.tracer.install import CHANGES
 from slurm_ci.tracer.log import VERSION
@@ -16,7 +17,9 @@ _KEEP_PYTHONPATH = (
     "add to PYTHONPATH instead of replacing it (export PYTHONPATH=$PYTHONPATH:DIR), do not start "
     "Python with -E, -I or -S, and let every node and container reach the trace folder"
 )
-_USES = (Kind.READ, Kind.WRITE, Kind.REPLACE)
+_WRITES = (Kind.WRITE, Kind.REPLACE)
+_USES = (Kind.READ, *_WRITES)
+_CHANGES = (Kind.MKDIR, Kind.DELETE, *_WRITES)
 
 
 def some(items: list[Any]) -> str:
@@ -35,8 +38,9 @@ def find(run: Run, traces: Path, is_known: Callable[[str], bool]) -> Iterator[tu
     untraced = list(_untraced_ranks(run))
     yield from untraced or _unmatched_collectives(run)
     traced = {process.scope for process in run.processes.values()}
+    commands = [*run.commands, *_given_checkpoints(run)]
     for program, path in {
-        c[1]: c[2] for c in run.commands if c[0] not in traced and not is_known(c[2])
+        c[1]: c[2] for c in commands if c[0] not in traced and not is_known(c[2])
     }.items():
         yield Gap.UNSEEN_ACCESS, f"the child program {program} was given {path}, and is not traced"
     try:
@@ -46,6 +50,16 @@ def find(run: Run, traces: Path, is_known: Callable[[str], bool]) -> Iterator[tu
         yield from [*_untouched(run, changes["watched"]), *_unexplained(run, changes, is_known)]
     except (OSError, ValueError, LookupError, TypeError):
         yield Gap.BROKEN_TRACE, "the job ended without a readable list of the files that it changed"
+
+
+def _given_checkpoints(run: Run) -> Iterator[tuple[str, str, str]]:
+    """Where everything is watched, a compiler's or a profiler's paths are no blind spot."""
+    if not run.implied_commands:
+        return
+    saved = {a.node for a in run.accesses() if a.kind in _WRITES and DATA.fullmatch(a.node.name)}
+    made = {access.node for access in run.accesses() if access.new}
+    saved |= {above for node in saved for above in node.ancestors() if above in made}
+    yield from (command[:3] for command in run.implied_commands if command[3] in saved)
 
 
 def _untraced_ranks(run: Run) -> Iterator[tuple[Gap, str]]:
@@ -67,6 +81,8 @@ def _unmatched_collectives(run: Run) -> Iterator[tuple[Gap, str]]:
 
 
 def _untouched(run: Run, watched: list[dict[str, str]]) -> Iterator[tuple[Gap, str]]:
+    if not watched and not any(a.kind in _CHANGES and not is_tools(a) for a in run.accesses()):
+        yield Gap.NOTHING_WATCHED, "no traced process wrote anything; let the job save a checkpoint"
     # A job that saves elsewhere may still clear the folder, or look in it for a checkpoint.
     touched = {a.node: a.path for a in run.accesses() if a.kind in _USES and not a.missing}
     for entry in watched:
@@ -84,7 +100,7 @@ def _unexplained(
 ) -> Iterator[tuple[Gap, str]]:
     if not changes["complete"]:
         yield Gap.UNSEEN_ACCESS, "the watched folders hold too many files to list; watch less"
-    writes = [access for access in run.accesses() if access.kind in (Kind.WRITE, Kind.REPLACE)]
+    writes = [access for access in run.accesses() if access.kind in _WRITES]
     files = {(write.inode, write.size) for write in writes}
     # What a folder holds is explained by the command that filled it, or by coming from outside.
     nodes = {write.node for write in writes if not (write.folder and write.source)}
@@ -96,6 +112,7 @@ def _unexplained(
             or not nodes.isdisjoint((node, *node.ancestors()))
             or file["identity"] in run.explained
             or is_log(node.name)
+            or not (changes["watched"] or DATA.fullmatch(node.name))
             or is_known(file["path"])
         ):
             unexplained.append(file["path"])

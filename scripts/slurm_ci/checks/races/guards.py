@@ -38,7 +38,8 @@ def _decision(look: Stack, act: Stack) -> _Decision | None:
             and (act.frames[at].file, act.frames[at].function) == (frame.file, frame.function)
             and frame.line <= act.frames[at].line <= frame.governs_until
         ):
-            personal = set(act.frames[at].conditions) - set(frame.conditions) or any(
+            common = set(frame.conditions) - {frame.line}
+            personal = set(act.frames[at].conditions) - common or any(
                 inner.conditions for inner in act.frames[:at]
             )
             return _Decision(depth, not personal)

@@ -45,9 +45,11 @@ class Links:
                     meetings[-1].awaits += 1
                 return Op.AFTER, meetings, None
             case "lock", [lock, ticket, shared, _]:
+                strand.process.locks += 1
                 strand.process.locked_at.add(len(strand.process.accesses))
                 self._holders[lock].append((ticket, shared, strand.process, meetings))
             case "unlock", [lock, ticket]:
+                strand.process.locks -= 1
                 return Op.SIGNAL, self._unlocks.setdefault((lock, ticket), Meeting("lock", 1)), None
             case "follows", [_, dict(), dict()]:
                 self._rolls.append((fields, meetings))

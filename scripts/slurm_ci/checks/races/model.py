@@ -6,6 +6,7 @@ from enum import IntEnum, StrEnum
 from typing import Any, NamedTuple
 
 from slurm_ci.checks.races.clocks import Clock, Stamp
+from slurm_ci.checks.races.outcomes import Outcome
 from slurm_ci.config.races import Gap, Rule
 
 
@@ -108,6 +109,8 @@ class Process:
     """In the order in which they were written down."""
     locked_at: set[int] = field(default_factory=set)
     """The places in `accesses` before which a file lock was taken."""
+    locks: int = 0
+    """How many it holds, while its trace is being read."""
     unclosed: "dict[int, Access]" = field(default_factory=dict)
     scopes: frozenset[str] = frozenset()
     """Those of the commands that it runs under."""
@@ -152,6 +155,23 @@ class Access:
     folder: bool = False
     renames: bool = False
     measures: bool = False
+    implied: bool = False
+    """Watched although no `watch` entry names it."""
+    bulk: bool = False
+    """A read of any of the files in the folder that are older than the job."""
+    journal: bool = False
+    """A write that adds lines to a log."""
+    strict: bool = False
+    """A mkdir that fails, and lets the job fail, if the folder is there."""
+    locked: bool = False
+    """Made while the process held a file lock."""
+    rechecked: bool = False
+    """A look at a cache that whoever misses it fills under a lock, after looking again."""
+    asks: str = ""
+    """`file` or `folder`, for a check that takes only that for a yes."""
+    pattern: str = ""
+    """The glob that a listing is for."""
+    outcome: Outcome | None = None
     had: int = 0
     """The size before a write."""
     size: int | None = None
@@ -199,6 +219,8 @@ class Run:
     """Each torch.distributed world's size, and the ranks that left a trace."""
     commands: list[tuple[str, str, str]] = field(default_factory=list)
     """Scope, program and watched path of the commands whose effect is unknown."""
+    implied_commands: list[tuple[str, str, str, Node]] = field(default_factory=list)
+    """The same and the path's node, where no `watch` entry names the path."""
     explained: set[str] = field(default_factory=set)
     gaps: dict[tuple[Gap, str], None] = field(default_factory=dict)
     events: int = 0

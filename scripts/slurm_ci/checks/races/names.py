@@ -7,6 +7,8 @@ from slurm_ci.tracer.accesses import POINTER
 _WORD = "done|success|complete|completed|finished|committed|ready"
 MARKER = re.compile(rf"(?:(?P<stem>.*?)[._-])?(?:{_WORD})(?P<tail>[._-].*|\d+)?", re.IGNORECASE)
 DATA = re.compile(r".*\.(pt|pth|bin|safetensors|distcp|ckpt|npy|npz|pkl|h5|msgpack|tar)")
+_ASIDE = re.compile(r"^\.|^tmp|\.(tmp|part|partial|incomplete|txt|csv|jsonl|ya?ml|png)\b")
+_STRUCTURED = re.compile(r"index|manifest|meta|\.(json|ya?ml|zip)$", re.IGNORECASE)
 _LOG = re.compile(r"\.(log|out|err|lock|wandb|pyc)$|tfevents|^\.nfs|^nohup\.out$")
 
 
@@ -18,6 +20,21 @@ def marker(name: str) -> re.Match[str] | None:
 def is_signpost(name: str) -> bool:
     """Does the file stand for other files?"""
     return bool(marker(name) or (POINTER.search(name) and not DATA.fullmatch(name)))
+
+
+def may_be_checkpoint(name: str) -> bool:
+    """For a listing whose filter cannot be read from the source."""
+    if is_log(name) or _ASIDE.search(name):
+        return False
+    return bool(DATA.fullmatch(name) or re.search(r"\d|ckpt|checkpoint", name))
+
+
+def is_journal(name: str, appends: str) -> bool:
+    """Is a file that is appended to a list of lines, whose order nobody relies on?"""
+    if is_log(name) or re.search(r"\.(jsonl|ndjson|csv|tsv)$", name):
+        return True
+    structured = DATA.fullmatch(name) or _STRUCTURED.search(name) or is_signpost(name)
+    return not structured and (appends == "text" or bool(re.search(r"log|\.txt$", name)))
 
 
 def is_log(name: str) -> bool:

@@ -101,6 +101,8 @@ class EarlyPublish:
 
     def __call__(self, access: Access) -> None:
         kind, node = access.kind, access.node
+        if access.journal or access.bulk:
+            return
         # A restore fetches `.metadata` first, and reads it to learn which files it needs.
         restores = kind is Kind.READ and node.name.endswith((".metadata", ".index.json"))
         if kind is Kind.DELETE or kind in _WRITES or restores:

@@ -17,6 +17,9 @@ from slurm_ci.checks.races.model import (
     Stack,
     Strand,
 )
+from slurm_ci.checks.races.names import is_journal
+from slurm_ci.checks.races.outcomes import Act, Outcome
+from slurm_ci.checks.races.tools import is_harmless
 from slurm_ci.config.races import Gap
 from slurm_ci.tracer.log import VERSION
 
@@ -27,6 +30,10 @@ _FLAGS = (
     "folder",
     "renames",
     "measures",
+    "implied",
+    "bulk",
+    "asks",
+    "pattern",
     "had",
     "size",
     "inode",
@@ -57,6 +64,9 @@ class _Reader:
         self.links = Links(self.run)
         self._stacks: dict[str, Stack] = {}
         self._paths: dict[str, str] = {}
+        self._alike: dict[str, Outcome] = {}
+        self._outcomes: dict[int, Outcome] = {}
+        """Those of the trace that is being read."""
 
     def add(self, data: bytes) -> None:
         # A process that is killed may leave half a line.
@@ -71,6 +81,7 @@ class _Reader:
         self.run.processes[process.id] = process
         self.run.events += len(lines)
         stacks: dict[int, Stack] = defaultdict(Stack)
+        self._outcomes = {}
         meetings, strands = self.run.meetings, process.strands
         for line in lines:
             number, what = line[0], line[1]
@@ -110,6 +121,15 @@ class _Reader:
         )
         for name in facts.keys() & _FLAGS:
             setattr(access, name, facts[name])
+        access.locked = strand.process.locks > 0
+        if facts.get("outcome") and not is_harmless(stack):
+            access.outcome = self._outcomes[facts["outcome"]]
+            access.pattern = str(access.pattern)
+        if "appends" in facts:
+            access.journal = is_journal(access.node.name, facts["appends"])
+        if "strict" in facts:
+            roles = (frame.role for frame in stack.frames if frame.kind != "plumbing")
+            access.strict = next(roles, "") not in ("try", "")
         if "names" in facts:
             access.names = tuple(facts["names"])
         if "source" in facts:
@@ -150,6 +170,12 @@ class _Reader:
         match what, fields:
             case "stack", [number, frames, waits]:
                 stacks[number] = self._stack(frames, waits)
+            case "outcome", [number, acts, test]:
+                made = (Act(str(a), int(b), int(c), str(d), str(e)) for a, b, c, d, e in acts)
+                outcome = self._alike.setdefault(repr(fields[1:]), Outcome(tuple(made), test))
+                self._outcomes[number] = outcome
+            case "implied-command", [scope, program, path, identity]:
+                self.run.implied_commands.append((scope, program, path, self.run.tree[identity]))
             case "strand", [number, title]:
                 process.strands.setdefault(number, Strand(process)).title = title
             case "stands-for", [number, scope]:

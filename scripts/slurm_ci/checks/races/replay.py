@@ -21,10 +21,10 @@ _KEYS = (Kind.POST, Kind.SEE, Kind.DROP)
 
 
 class Replay:
-    def __init__(self, run: Run, observers: Sequence[Observer]) -> None:
+    def __init__(self, run: Run, observers: Sequence[Observer], lanes: Lanes | None = None) -> None:
         self._run = run
         self._observers = observers
-        self._lanes = Lanes()
+        self._lanes = Lanes() if lanes is None else lanes
         self._ready: list[Strand] = list(run.strands())
         self._waiting: dict[object, list[Strand]] = defaultdict(list)
         self._unsure: dict[Op, dict[Strand, object]] = {op: {} for op in _INFERRED}

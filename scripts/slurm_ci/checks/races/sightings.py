@@ -93,7 +93,7 @@ class Sightings:
                     # "Load it if it is there" is a race, unless it is a cache that the asker would
                     # have filled, or a sign that stands for other files.
                     sign = not access.folder and (node not in read or is_signpost(node.name))
-                    if asks and (sign or node in cached):
+                    if asks and (sign or node in cached or access.rechecked):
                         sighted.add(node)
                         yield access
 

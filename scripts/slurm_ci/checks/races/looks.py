@@ -1,0 +1,259 @@
+"""A look at a name or into a folder, while another rank makes or removes what it would see.
+
+No file's content is at stake, but the answer depends on who comes first. That is a race if
+something on the looking rank depends on the answer.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from functools import cache, lru_cache
+
+from slurm_ci.checks.races import names
+from slurm_ci.checks.races.clocks import Clock, Lanes
+from slurm_ci.checks.races.conflicts import are_rivals
+from slurm_ci.checks.races.habits import Habits
+from slurm_ci.checks.races.model import Access, Kind, Node, Race, Run, Stack, Strand
+from slurm_ci.checks.races.outcomes import Act
+from slurm_ci.config.races import Rule
+from slurm_ci.tracer.outcomes import MKDIR_HELPER
+
+_MAKES = (Kind.WRITE, Kind.REPLACE, Kind.MKDIR)
+# Of the ranks that make one name at once, this many are compared with each look.
+_MOST_MAKERS = 8
+
+
+@dataclass(eq=False, slots=True)
+class _Life:
+    """A name from one removal to the next."""
+
+    was_absent: bool
+    makers: list[Access] = field(default_factory=list)
+    """Accesses that would have made it, had they come first."""
+    users: set[Strand] = field(default_factory=set)
+
+    def is_known(self, strand: Strand, clock: Clock) -> bool:
+        return strand in self.users or any(clock.knows(maker.began) for maker in self.makers)
+
+
+@dataclass(eq=False, slots=True)
+class _Change:
+    access: Access
+    node: Node
+    life: _Life | None
+    """None for a removal, and for the arrival of a whole folder above."""
+
+
+@dataclass(eq=False, slots=True)
+class _Place:
+    """What happened at a name, in a folder, or anywhere under one."""
+
+    changes: list[_Change] = field(default_factory=list)
+    looks: dict[object, tuple[Access, Clock, int]] = field(default_factory=dict)
+    """The latest look of each strand and line, its clock, and how many changes came before it."""
+    all_changes: int = 0
+    all_looks: int = 0
+    """Clocks that know them all: in a correct job, one comparison stands for every pair."""
+
+
+class RacingLooks:
+    def __init__(self, run: Run, habits: Habits, lanes: Lanes) -> None:
+        self._run, self._habits, self._lanes = run, habits, lanes
+        self._looks = {access for access in run.accesses() if self._counts(access)}
+        self._listed = {look.node for look in self._looks if look.kind is Kind.LIST}
+        self._checked = {look.node for look in self._looks if look.kind is not Kind.LIST}
+        self._moved = {
+            access.node
+            for access in run.accesses()
+            if access.kind is Kind.DELETE or (access.kind is Kind.REPLACE and access.folder)
+        }
+        self._places: dict[tuple[str, Node | None], _Place] = defaultdict(_Place)
+        self._removals: dict[Node, int] = defaultdict(int)
+        self._lives: dict[tuple[Node, int], _Life] = {}
+        self._pairs: dict[tuple[Access, Node, bool], _Change] = {}
+        self._children = cache(self._find_children)
+
+    def _counts(self, access: Access) -> bool:
+        if names.is_lock(access.node.name):
+            return False
+        return access.strict or bool(access.outcome and self._habits.acts(access))
+
+    def __call__(self, access: Access) -> None:
+        if not self._looks:
+            return
+        node, kind = access.node, access.kind
+        if access in self._looks:
+            if kind is Kind.LIST:
+                self._look(access, self._places["in", node])
+            else:
+                self._look(access, self._places["at", node])
+                for above in self._moved.intersection(node.ancestors()):
+                    self._look(access, self._places["under", above])
+        if access.missing or names.is_lock(node.name):
+            return
+        if kind is Kind.DELETE:
+            self._removals[node] += 1
+            self._change(_Change(access, node, None))
+        elif kind in _MAKES:
+            for made in (node, *node.ancestors()):
+                if made in self._checked or made.parent in self._listed:
+                    self._make(access, made)
+        if kind is Kind.DELETE or (kind is Kind.REPLACE and access.folder):
+            self._enter(_Change(access, node, None), self._places["under", node])
+
+    def _make(self, access: Access, node: Node) -> None:
+        removals = sum(self._removals.get(each, 0) for each in (node, *node.ancestors()))
+        life = self._lives.setdefault((node, removals), _Life(was_absent=removals > 0))
+        # An object store has no folders but those that its keys imply.
+        if access.new and (node is access.node or access.path.startswith("s3://")):
+            life.was_absent = True
+        is_known = life.is_known(access.strand, access.strand.clock)
+        life.users.add(access.strand)
+        if not is_known and (len(life.makers) < _MOST_MAKERS or access.new):
+            life.makers.append(access)
+            self._change(_Change(access, node, life))
+
+    def _change(self, change: _Change) -> None:
+        if change.node in self._checked:
+            self._enter(change, self._places["at", change.node])
+        if change.node.parent in self._listed:
+            self._enter(change, self._places["in", change.node.parent])
+
+    def _enter(self, change: _Change, place: _Place) -> None:
+        clock = change.access.strand.clock
+        place.changes.append(change)
+        place.all_changes = self._lanes.add(place.all_changes, change.access.began)
+        if not self._lanes.knows_all(clock, place.all_looks):
+            for look, then, _ in place.looks.values():
+                makers = change.life.makers if change.life else ()
+                settled = any(_is_before(maker, look, then) for maker in makers)
+                if not settled and not clock.knows(look.began):
+                    self._compare(look, change)
+
+    def _look(self, look: Access, place: _Place) -> None:
+        clock, key = look.strand.clock, (look.strand, look.stack, look.node, look.pattern)
+        compared = place.looks[key][2] if key in place.looks else 0
+        if not self._lanes.knows_all(clock, place.all_changes):
+            for change in place.changes[compared:]:
+                settled = change.life and change.life.is_known(look.strand, clock)
+                if not settled and not clock.knows(change.access.began):
+                    self._compare(look, change)
+        place.looks[key] = (look, Clock(clock.value), len(place.changes))
+        place.all_looks = self._lanes.add(place.all_looks, look.began)
+
+    def _compare(self, look: Access, change: _Change) -> None:
+        if are_rivals(look, change.access) and self._sees(look, change):
+            key = (look, change.node, change.access.kind is Kind.DELETE)
+            if key not in self._pairs or (change.access.new and change.access.node is change.node):
+                self._pairs[key] = change
+
+    def _sees(self, look: Access, change: _Change) -> bool:
+        """Does the change alter the look's answer?"""
+        access, node = change.access, change.node
+        folder = access.kind is Kind.MKDIR or access.folder or node is not access.node
+        if look.kind is Kind.MKDIR:
+            return access.kind is Kind.MKDIR
+        if look.kind is Kind.CHECK:
+            mismatch = look.asks == ("file" if folder else "folder")
+            return node is not look.node or access.kind is Kind.DELETE or not mismatch
+        return self._is_listed(look, node, folder)
+
+    def _is_listed(self, look: Access, node: Node, folder: bool) -> bool:
+        wild = _wildcards(look.pattern)
+        if "**" in wild:
+            wanted = wild[-1].replace("**", "*")
+            return any(
+                fnmatchcase(each.name, wanted) and _is_wanted(look, each.name, is_folder)
+                for each, is_folder in ((node, folder), *self._below(node))
+            )
+        if wild and node.name.startswith(".") and not wild[-1].startswith("."):
+            return False
+        if any(fnmatchcase(node.name, part) for part in wild[:-1]):
+            return folder
+        if wild and not fnmatchcase(node.name, wild[-1]):
+            return False
+        on_the_way = bool(wild) and not look.pattern.endswith(wild[-1])
+        return folder if on_the_way else _is_wanted(look, node.name, folder)
+
+    def _below(self, node: Node) -> Iterator[tuple[Node, bool]]:
+        for child in self._children().get(node, ()):
+            yield child, child in self._children()
+            yield from self._below(child)
+
+    def _find_children(self) -> dict[Node | None, list[Node]]:
+        children: dict[Node | None, list[Node]] = defaultdict(list)
+        for node in self._run.tree.values():
+            children[node.parent].append(node)
+        return children
+
+    def races(self, others: list[Race]) -> list[Race]:
+        """After the replay. A file that is in one of the `others` needs no second finding."""
+        told = {access.node for race in others for access in (race.first, race.second)}
+        found = {}
+        for key, change in self._pairs.items():
+            look, life = key[0], change.life
+            if (life and not life.was_absent) or change.access.node in told:
+                continue
+            if look.kind is Kind.LIST or look.node not in told:
+                found[key] = self._rule(look, change)
+        # A file that comes and goes, such as a temporary one, is said once.
+        return [
+            Race(rule, self._pairs[look, node, removes].access, look)
+            for (look, node, removes), rule in found.items()
+            if rule and not (removes and found.get((look, node, False)))
+        ]
+
+    def _rule(self, look: Access, change: _Change) -> Rule | None:
+        habits, access = self._habits, change.access
+        if look.strict:
+            return Rule.WRITE_WRITE
+        acts = [act for act in habits.acts(look) if _is_at_stake(act, access)]
+        if not acts or look.rechecked:
+            return None
+        if access.strand.process is look.strand.process and habits.looks_twice(look):
+            return None
+        if access.kind is Kind.DELETE:
+            return None if _is_sign(look, change) else Rule.DELETE_USE
+        if all(act.makes for act in acts):
+            return Rule.WRITE_WRITE
+        if _is_sign(look, change) and not habits.looks_alike(access.strand.process, look):
+            return None  # One tells and the other asks, as an evaluator does.
+        if access.kind is not Kind.MKDIR and habits.would_fetch(access, look):
+            return Rule.DUPLICATE_FETCH
+        return Rule.READ_WRITE
+
+
+def _is_before(access: Access, look: Access, then: Clock) -> bool:
+    if access.strand is look.strand:  # A strand's accesses share a stamp until it is heard of.
+        return access.position < look.position
+    return then.knows(access.began)
+
+
+@lru_cache(maxsize=1024)
+def _wildcards(pattern: str) -> list[str]:
+    return [part for part in pattern.split("/") if re.search(r"[*?[]", part)]
+
+
+def _is_wanted(look: Access, name: str, folder: bool) -> bool:
+    return look.outcome is not None and look.outcome.wants(name, folder)
+
+
+def _is_sign(look: Access, change: _Change) -> bool:
+    name = look.pattern.rpartition("/")[2] if look.kind is Kind.LIST else look.node.name
+    return change.access.touches or names.is_signpost(name) or names.is_signpost(change.node.name)
+
+
+def _is_at_stake(act: Act, change: Access) -> bool:
+    """False where the act is the very call that made the change, and would have done no harm."""
+    if act.makes:
+        return change.kind is Kind.MKDIR and (act.makes != MKDIR_HELPER or change.strict)
+    return not _calls_on_some_ranks(act, change.stack)
+
+
+def _calls_on_some_ranks(act: Act, stack: Stack) -> bool:
+    for depth, frame in enumerate(stack.frames):
+        if frame.file == act.file and act.first <= frame.line <= act.last:
+            return any(inner.conditions for inner in stack.frames[:depth])
+    return False

@@ -1,0 +1,314 @@
+"""What a function does with the answer to "does it exist?", or with a folder's listing.
+
+A look that races with a change is a fault only if something depends on what it saw. So the answer
+is followed through variables and branches to the statements that act on it, and each of those is
+noted with the ranks that reach it.
+"""
+
+import re
+from typing import Any, List, NamedTuple, Optional, Set, Tuple
+
+from . import filters, source, syntax
+from .scopes import EVERY, MAIN, opposite
+from .syntax import kind
+
+MKDIR, MKDIR_HELPER = "mkdir", "mkdir helper"
+"""What an act is if it makes a folder: by a call that fails if it exists, or by one that may."""
+
+_SAYS = re.compile(
+    r"p?print.*|.*_print|debug|info|warn.*|error|exception|critical|log|echo|sleep|flush"
+    r"|log_(dist|rank.*|once|message)|.*_(debug|info|warn|warning)"
+)
+_WAITS = re.compile(r"_?(wait|poll)_(for|until|on)(?!_(everyone|all)).*")
+_MAKES_FOLDER = re.compile(r".*(mk_?dir|(make|ensure|create)_?(dir|folder|path)).*")
+_BROADCASTS = re.compile(r".*(broadcast|[bB]cast).*")
+_USES_FILES = re.compile(
+    r"_?(open|load|save|restore|resume|download|upload|from_pre)(_.*|trained)?"
+)
+_FILLS = ("append", "extend", "add", "insert", "update", "sort", "reverse", "remove", "pop")
+_CHOOSES = ("max", "min", "next", "pop")
+_COMPREHENSIONS = ("ListComp", "SetComp", "DictComp", "GeneratorExp")
+
+Act = Tuple[int, int, str, str]
+"""A statement's first and last line, the ranks that reach it, and "" or one of the MKDIRs."""
+
+
+class Look(NamedTuple):
+    line: int
+    callee: str
+    lists: bool
+    raises: bool
+    """It answers "no" with an exception."""
+
+
+class _Context(NamedTuple):
+    decided: bool = False
+    """Whether this code runs at all depends on the answer."""
+    ranks: str = EVERY
+    tries: bool = False
+
+    def among(self, ranks: str) -> "_Context":
+        return self if ranks == EVERY or self.ranks == MAIN else self._replace(ranks=ranks)
+
+
+def _header(statement: Any) -> List[Any]:
+    """A statement's own expressions, without those of the statements in it."""
+    inner = {id(each) for block in syntax.blocks(statement) for each in block}
+    branches = ("ExceptHandler", "match_case")
+    return [c for c in syntax.children(statement) if id(c) not in inner and kind(c) not in branches]
+
+
+def _is_remark(call: Any) -> bool:
+    name = syntax.name(call)
+    to_terminal = not {"stdout", "stderr", "tqdm"}.isdisjoint(syntax.names(call.func))
+    return bool(_SAYS.fullmatch(name) or _WAITS.fullmatch(name)) or to_terminal
+
+
+def _shape(node: Any) -> Any:
+    return node and [(kind(n), syntax.name(n), syntax.constant(n)) for n in syntax.walk(node)]
+
+
+class Flow:
+    def __init__(self, function: source.Function, look: Look) -> None:
+        self.acts: Set[Act] = set()
+        self.returns: Set[str] = set()
+        """The ranks on which the function's caller gets something that depends on the answer."""
+        self.choice: Optional[Act] = None
+        """Where a file was picked by the answer, or the answer was kept."""
+        self.filters: List[filters.Filter] = []
+        self._look, self._scope = look, function.scope
+        self._variables: Set[str] = set()
+        self._entries: Set[str] = set()
+        self._begun = False
+        own = list(syntax.statements(function.body))
+        self._shared = {name for s in own if kind(s) in ("Global", "Nonlocal") for name in s.names}
+        results = [_shape(each.value) for each in own if kind(each) == "Return"]
+        if function.body and kind(function.body[-1]) not in ("Return", "Raise"):
+            results.append(None)
+        self._results_differ = any(result != results[0] for result in results)
+        self._statement, self._answers = self._find(own)
+        self._block(function.body, _Context())
+        if self._statement is None:
+            self.acts.add((look.line, look.line, EVERY, ""))
+
+    def _find(self, own: List[Any]) -> Tuple[Any, List[Any]]:
+        """The look's statement, and the expressions in it that give the answer."""
+        line = self._look.line
+        near = [each for each in own if each.lineno <= line <= syntax.end(each)]
+        near = [s for s in near if s is near[-1] or s.lineno == near[-1].lineno]
+        for statement in near:
+            calls = syntax.calls(*_header(statement))
+            named = [call for call in calls if syntax.name(call) == self._look.callee]
+            if named:
+                return statement, named
+        if not near:
+            return None, []
+        # Called under another name, or by the loop that runs a generator.
+        calls = [call for call in syntax.calls(*_header(near[0])) if not _is_remark(call)]
+        innermost = [call for call in calls if len(syntax.calls(call)) == 1]
+        return near[0], innermost or _header(near[0])
+
+    def _depends(self, *nodes: Any) -> bool:
+        return self._begun and any(
+            node in self._answers or getattr(node, "id", None) in self._variables
+            for node in syntax.walk(*nodes)
+        )
+
+    def _is_entry(self, node: Any) -> bool:
+        return not self._entries.isdisjoint(syntax.variables(node))
+
+    def _act(self, statement: Any, context: _Context, what: str = "") -> None:
+        self.acts.add((statement.lineno, syntax.end(statement), context.ranks, what))
+
+    def _block(self, statements: List[Any], context: _Context) -> _Context:
+        """Returns the context of what follows, which an early exit changes."""
+        for statement in statements:
+            if statement is self._statement:
+                self._begun = True
+            what, header = kind(statement), _header(statement)
+            if self._begun and what not in syntax.FUNCTIONS:
+                self._expressions(statement, header, context)
+            if what == "If":
+                context = self._branch(statement, context)
+            elif what in ("For", "AsyncFor", "While"):
+                context = self._loop(statement, context)
+            elif what in (*syntax.FUNCTIONS, "ClassDef"):
+                self._closure(statement, context)
+            elif syntax.blocks(statement):
+                context = self._compound(statement, context)
+            elif self._begun:
+                self._simple(statement, header, context)
+            if statement is self._statement and self._look.raises:
+                if context.tries:
+                    context = context._replace(decided=True)
+                else:
+                    self._act(statement, context)
+        return context
+
+    def _expressions(self, statement: Any, header: List[Any], context: _Context) -> None:
+        nodes = list(syntax.walk(*header))
+        for node in reversed(nodes):  # The inner before the outer.
+            if kind(node) in _COMPREHENSIONS:
+                for loop in node.generators:
+                    if self._depends(loop.iter):
+                        self._iterate(loop.target)
+                        self._filter(*loop.ifs)
+            elif kind(node) == "NamedExpr" and self._depends(node.value):
+                self._variables.add(node.target.id)
+        for node in nodes:
+            if kind(node) == "Compare" and kind(node.ops[0]) in ("In", "NotIn"):
+                self._member(node)
+            elif kind(node) == "Call" and node not in self._answers:
+                name = syntax.name(node)
+                if name == "filter" and self._depends(*node.args):
+                    self.filters.append(filters.read(node, self._scope, self._depends))
+                elif _USES_FILES.fullmatch(name) and (context.decided or self._depends(node)):
+                    self._act(statement if not syntax.blocks(statement) else node, context)
+            elif kind(node) in ("Yield", "YieldFrom") and (context.decided or self._depends(node)):
+                self.returns.add(context.ranks)
+
+    def _member(self, test: Any) -> None:
+        """`name in os.listdir(folder)` asks about one name."""
+        if self._depends(*test.comparators) and not self._is_entry(test):
+            self.filters.append(filters.named(test.left, self._scope))
+
+    def _iterate(self, target: Any) -> None:
+        self._variables.update(syntax.variables(target))
+        self._entries.update(syntax.variables(target))
+
+    def _filter(self, *tests: Any, negate: bool = False) -> None:
+        found = [filters.read(t, self._scope, self._is_entry) for t in tests if self._is_entry(t)]
+        if found and self._look.lists:
+            self.filters.append(["not", *found] if negate else ["and", *found])
+
+    def _branch(self, statement: Any, context: _Context) -> _Context:
+        test, exits = statement.test, ("Return", "Raise", "Continue", "Break")
+        ranks = self._scope.ranks(test) if self._begun else EVERY
+        contexts = [context.among(ranks), context.among(opposite(ranks))]
+        if self._depends(test):
+            # In `missing(path) and rank == 0`, the answer counts on one rank, for both branches.
+            either = kind(getattr(test, "op", None)) == "Or"
+            contexts = [contexts[either]._replace(decided=True)] * 2
+            skips = kind(statement.body[-1]) == "Continue" and len(statement.body) == 1
+            if not statement.orelse:
+                self._filter(test, negate=skips)
+        before, after = self._variables, set()
+        leaves = []
+        for index, block in enumerate((statement.body, statement.orelse)):
+            self._variables = set(before)
+            contexts[index] = self._block(block, contexts[index])
+            after |= self._variables
+            leaves.append(bool(block) and kind(block[-1]) in exits)
+        self._variables = after
+        if leaves[0] != leaves[1]:
+            return contexts[leaves[0]]
+        nested = any(kind(each) in exits for each in syntax.statements([statement]))
+        return next((c for c in contexts if c.decided), context) if nested else context
+
+    def _loop(self, loop: Any, context: _Context) -> _Context:
+        if self._begun and loop is not self._statement and kind(loop) == "While":
+            idle = all(kind(each) in ("Pass", "Expr") for each in loop.body)
+            if source.polls(loop) or (idle and len(syntax.calls(*loop.body)) == 0):
+                return context  # Waiting for the file ends the same way, whatever was seen first.
+        inner = context
+        for _ in range(2):  # The second round sees what the first has left in the variables.
+            if self._depends(*_header(loop)):
+                inner = inner._replace(decided=True)
+                if kind(loop) != "While":
+                    self._iterate(loop.target)
+            left = self._block(loop.body, inner)
+            if not self._begun:
+                break
+        self._block(loop.orelse, left)
+        returns = any(kind(each) == "Return" for each in syntax.statements(loop.body))
+        return left if returns and left.decided else context
+
+    def _compound(self, statement: Any, context: _Context) -> _Context:
+        for item in getattr(statement, "items", ()):
+            if item.optional_vars and self._depends(item.context_expr):
+                self._variables.update(syntax.variables(item.optional_vars))
+        inner = context
+        if kind(statement) == "Match" and self._depends(statement.subject):
+            inner = context._replace(decided=True)
+        first, *others = syntax.blocks(statement)
+        tries = context.tries or syntax.catches(statement)
+        inner = self._block(first, inner._replace(tries=tries))._replace(tries=context.tries)
+        for block in others:
+            self._block(block, inner)
+        exits = any(kind(s) in ("Return", "Continue") for s in syntax.statements([statement]))
+        return inner if exits or not others else context
+
+    def _closure(self, definition: Any, context: _Context) -> None:
+        """A function that reads one of the variables may be called from anywhere."""
+        nodes = list(syntax.walk(definition))
+        own = {node.arg for node in nodes if kind(node) == "arg"}
+        own |= {n.id for n in nodes if kind(n) == "Name" and kind(n.ctx) == "Store"}
+        if not (self._variables - own).isdisjoint(syntax.variables(definition)):
+            self._act(definition, context)
+
+    def _simple(self, statement: Any, header: List[Any], context: _Context) -> None:
+        what, depends = kind(statement), self._depends(*header)
+        value = getattr(statement, "value", None)
+        broadcasts = [c for c in syntax.calls(*header) if _BROADCASTS.fullmatch(syntax.name(c))]
+        if broadcasts and depends and not context.decided:
+            # The main rank's answer replaces every other.
+            self._act(statement, context.among(MAIN))
+            targets = getattr(statement, "targets", []) if what == "Assign" else broadcasts[0].args
+            self._variables -= set(syntax.variables(*targets))
+        elif what in ("Assign", "AnnAssign", "AugAssign"):
+            self._assign(statement, value, context)
+        elif what == "Return":
+            if depends or (context.decided and self._results_differ):
+                self.returns.add(context.ranks)
+        elif what in ("Raise", "Assert") and (depends or context.decided):
+            self._act(statement, context)
+        elif what == "Expr" and (depends or context.decided):
+            self._call(statement, getattr(value, "value", value), context)
+
+    def _assign(self, statement: Any, value: Any, context: _Context) -> None:
+        targets = getattr(statement, "targets", None) or [statement.target]
+        depends = value is not None and self._depends(value)
+        if not depends and not context.decided:
+            if kind(statement) == "Assign" and context.ranks == EVERY:
+                self._variables -= {target.id for target in targets if kind(target) == "Name"}
+            return
+        if kind(value) == "IfExp":  # As in `latest = find() if rank == 0 else None`.
+            context = context.among(self._scope.ranks(value.test))
+        if depends and self._is_entry(value) and kind(value) not in _COMPREHENSIONS:
+            self._entries.update(syntax.variables(*targets))
+        for target in targets:
+            for each in getattr(target, "elts", [target]):
+                self._store(each, statement, context)
+        picks = depends and any(
+            kind(node) in ("Subscript", "IfExp") or syntax.name(node) in _CHOOSES
+            for node in syntax.walk(value)
+        )
+        if picks or not self._look.lists:
+            self.choice = (statement.lineno, syntax.end(statement), context.ranks, "")
+
+    def _store(self, target: Any, statement: Any, context: _Context) -> None:
+        holder = target.value if kind(target) in ("Subscript", "Starred") else target
+        outside = self._shared if holder is target else self._shared | self._scope.parameters
+        if kind(holder) == "Name" and holder.id not in outside:
+            self._variables.add(holder.id)
+        else:
+            self._act(statement, context)
+
+    def _call(self, statement: Any, awaited: Any, context: _Context) -> None:
+        call = awaited if kind(awaited) == "Call" else statement.value
+        if kind(call) != "Call" or call in self._answers or _is_remark(call):
+            return
+        name, receiver = syntax.name(call), getattr(call.func, "value", None)
+        if name in _FILLS and self._is_collection(receiver):
+            self._variables.add(syntax.name(receiver))
+        elif _MAKES_FOLDER.fullmatch(name) and not self._depends(call):
+            lenient = [k for k in call.keywords if k.arg == "exist_ok"]
+            if not context.tries and (not lenient or syntax.constant(lenient[0].value) is False):
+                direct = syntax.name(receiver) == "os" or (name == "mkdir" and not call.args)
+                self._act(statement, context, MKDIR if direct else MKDIR_HELPER)
+        else:
+            self._act(statement, context)
+
+    def _is_collection(self, node: Any) -> bool:
+        """Is it a variable that this function has set, and so no module and no caller's list?"""
+        return kind(node) == "Name" and self._scope.sets(node.id) and node.id not in self._shared
