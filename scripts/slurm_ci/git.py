@@ -20,12 +20,15 @@ class Git:
     env: Mapping[str, str]
 
     def run(self, *arguments: str) -> str:
+        return self.output(*arguments).decode(errors="replace").removesuffix("\n")
+
+    def output(self, *arguments: str, given: bytes = b"") -> bytes:
         try:
             done = subprocess.run(
-                ["git", "-c", "core.hooksPath=/dev/null", *arguments],
+                ["git", "-c", "core.hooksPath=/dev/null", "-c", "core.fsmonitor=false", *arguments],
                 cwd=self.folder,
                 env={**self.env, "GIT_TERMINAL_PROMPT": "0"},
-                stdin=subprocess.DEVNULL,
+                input=given,
                 capture_output=True,
                 timeout=TIMEOUT,
             )
@@ -34,7 +37,7 @@ class Git:
         if done.returncode:
             said = " ".join(done.stderr.decode(errors="replace").split())
             raise GitFailed(f"git {arguments[0]} failed: {said[-500:]}")
-        return done.stdout.decode(errors="replace").removesuffix("\n")
+        return done.stdout
 
     def ask(self, *arguments: str) -> str | None:
         """For questions that a shallow clone or a plain folder may have no answer to."""

@@ -141,7 +141,8 @@ class Stages:
                 wait([background(store.close)], 0.3 if self._hurried else 10)
 
     def examine_tree(self) -> None:
-        self.driver.examine_tree()
+        for note in self.driver.examine_tree().notes:
+            self.driver.context.note(note)
 
     def connect(self, supersede: bool = False) -> None:
         if self.driver.context.stations or self.idle:
@@ -155,7 +156,10 @@ class Stages:
 
     def transfer(self) -> None:
         if not self.idle:
+            sends = not self.driver.state.transferred
             self.driver.transfer()
+            if sends:
+                self.examine_tree()
 
     def build(self) -> None:
         if not self.idle:

@@ -42,7 +42,8 @@ def send(link: Link, tree: Tree, shared: bool) -> Sent:
 
 
 def _send(link: Link, tree: Tree, shared: bool) -> Sent:
-    groups = _grouped(tree.entries)
+    git_entries: list[Entry] = []
+    groups = _grouped(tree.entries) + _grouped(git_entries)
     texts = {}
     for group in groups:
         text = files.encode([[entry.path, entry.mode, entry.digest] for entry in group])
@@ -52,7 +53,8 @@ def _send(link: Link, tree: Tree, shared: bool) -> Sent:
     unknown = {entry.digest for bucket in missing & set(buckets) for entry in buckets[bucket]}
     if unknown:
         missing.update(link.call("code.missing", buckets=[], blobs=sorted(unknown)))
-    wanted = {entry.digest: entry for entry in tree.entries if entry.digest in missing}
+    new_files = {entry.digest: entry for entry in tree.entries if entry.digest in missing}
+    wanted = new_files | {entry.digest: entry for entry in git_entries if entry.digest in missing}
     blobs: list[list[Any]] = []
     if missing:
         lists = {digest: text for digest, text in texts.items() if digest in missing}
@@ -60,7 +62,7 @@ def _send(link: Link, tree: Tree, shared: bool) -> Sent:
         _upload(link, name, _pieces(_pack(tree, wanted, lists, blobs)))
         link.call("code.publish", name=name, blobs=blobs, shared=shared)
     link.call("code.pin", buckets=list(buckets))
-    return Sent(len(wanted), sum(size for _, _, size in blobs))
+    return Sent(len(new_files), sum(size for _, _, size in blobs))
 
 
 def _grouped(entries: Sequence[Entry]) -> list[list[Entry]]:
