@@ -137,10 +137,12 @@ def _found(
             finally:
                 station.tracker.remove(subject)
             # A job that has come and gone is known only by its marks.
-            marks = station.link.call("tasks.evidence", key=attempt.key)["marks"]
+            evidence = station.link.call("tasks.evidence", key=attempt.key)
             # The controller also lists some jobs that it refused: as FAILED, on no node.
             made = [row for row in subject.sighting.queue if row.state != "FAILED" or row.nodes]
-            jobs = [mark["job"] for mark in marks] + [row.job for row in made]
+            jobs = [mark["job"] for mark in evidence["marks"] if mark] + [row.job for row in made]
+            # A mark that cannot be read yet still has the job's id in its name.
+            jobs += [name.split("@")[1] for name in evidence.get("unreadable", ())]
             if jobs:
                 attempt.cluster = cluster
                 attempt.update(slurm_id=jobs[0])
