@@ -10,10 +10,11 @@ INTEGRATION = TESTS / "integration"
 # The agent's tests also run on Python 3.6, where the rest of the package cannot be imported.
 if sys.version_info >= (3, 11):  # noqa: UP036
     from slurm_ci.sandbox import network, programs
-    from tests.support import namespace
+    from tests.support import namespace, site
     from tests.support.act import act  # noqa: F401
     from tests.support.s3 import minio, s3  # noqa: F401
     from tests.support.sandbox import accounting_sandbox, new_sandbox, sandbox  # noqa: F401
+    from tests.support.site import new_site_sandbox, site_sandbox  # noqa: F401
 
     def pytest_configure(config):
         for name in list(os.environ):  # Our own CI's event and keys are not the tests'.
@@ -25,6 +26,7 @@ if sys.version_info >= (3, 11):  # noqa: UP036
         if _selects_integration(config) and not network.loopback_only():
             programs.locate()
             programs.locate(accounting=True)
+            site.programs()
             capture = config.pluginmanager.getplugin("capturemanager")
             if capture:
                 capture.stop_global_capturing()

@@ -33,6 +33,7 @@ SYSTEM = {
     "squashfuse": "squashfuse",
     "ssh": "openssh-client",
     "strace": "strace",
+    "tclsh": "tcl",
 }
 # Only unpacked: installing docker-registry would start a server on every address.
 UNPACKED = {"docker-registry": "docker-registry"}

@@ -14,6 +14,7 @@ from pathlib import Path
 
 CLONE_NEWNS, CLONE_NEWUSER, CLONE_NEWPID, CLONE_NEWNET = 1 << 17, 1 << 28, 1 << 29, 1 << 30
 MS_NOSUID_NODEV_NOEXEC, MS_BIND, MS_REC, MS_PRIVATE = 14, 1 << 12, 1 << 14, 1 << 18
+MS_SHARED = 1 << 20
 SIOCSIFFLAGS, SIOCSIFADDR, IFF_UP = 0x8914, 0x8916, 1
 PR_SET_PDEATHSIG = 1
 
@@ -39,6 +40,8 @@ def _unshare():
         Path("/proc/self/uid_map").write_text(f"{user} {user} 1")
         Path("/proc/self/gid_map").write_text(f"{group} {group} 1")
     _check(libc.mount(None, b"/", None, MS_REC | MS_PRIVATE, None))
+    # As under systemd: a sandbox's nodes, in namespaces of their own, see what is mounted later.
+    _check(libc.mount(None, b"/", None, MS_REC | MS_SHARED, None))
     with socket.socket() as handle:
         fcntl.ioctl(handle, SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", IFF_UP))
         # getaddrinfo refuses IPv4 on a machine whose only address is 127.0.0.1.

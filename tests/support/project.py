@@ -68,6 +68,8 @@ class Project:
         self.folder = Path(folder)
         self.path = self.folder / name
         self.root = self.folder / "root"
+        if sandbox and sandbox.root.is_symlink():  # A production-like one, which caches only that.
+            self.root = sandbox.root / f"{self.folder.parent.name}-{self.folder.name}"
         self.sandbox = sandbox
         self.cluster = cluster_config(sandbox, self.root) if sandbox else None
         self.env = {**os.environ, "XDG_CACHE_HOME": str(self.folder / "cache")}

@@ -6,7 +6,10 @@ from slurm_ci.config.load import Config
 from slurm_ci.plan.model import Task
 from slurm_ci.slurm import options
 
-_OF_THE_ACCOUNT = ("account", "partition", "qos")
+_OF_THE_ACCOUNT = (
+    *("account", "partition", "qos", "reservation"),
+    *("clusters", "cluster-constraint", "wckey"),
+)
 
 
 def with_builds(config: Config, tasks: list[Task]) -> list[Task]:
@@ -34,7 +37,8 @@ def _build(config: Config, name: str, key: str, on_runner: bool) -> Task:
         if problem := options.problem(option, value):
             raise config.top.at("images", key, "sbatch", option).error(problem)
     usual = merge(Map(), config.top.at("defaults").value or Map()).get("sbatch") or {}
-    sbatch = {k: v for k, v in usual.items() if k in _OF_THE_ACCOUNT and "${" not in v}
+    inherited = set(_OF_THE_ACCOUNT) - {options.full_name(option) for option in image.sbatch}
+    sbatch = {k: v for k, v in usual.items() if options.full_name(k) in inherited and "${" not in v}
     job = Job.model_validate(
         {
             "run": f"prepare the image {key}",

@@ -13,7 +13,7 @@ from typing import Any, Self
 from slurm_ci.agent import files
 from slurm_ci.errors import ClusterError, ConfigError
 from slurm_ci.sandbox import launch, network
-from slurm_ci.sandbox.layout import NODES, Options
+from slurm_ci.sandbox.layout import Options
 
 PATIENCE_SECONDS = 90.0
 
@@ -22,7 +22,6 @@ class Sandbox:
     """Made by `start`, or from the folder of one that was started earlier."""
 
     host = network.HOST
-    nodes = NODES
 
     def __init__(self, folder: Path, keeper: subprocess.Popen[bytes] | None = None) -> None:
         self._record = json.loads((folder / launch.RECORD).read_text())
@@ -39,6 +38,9 @@ class Sandbox:
         self.user: str = self._record["user"]
         self.env: dict[str, str] = self._record["env"]
         self.daemons = tuple(self._record["daemons"])
+        self.nodes = tuple(
+            name.removeprefix("slurmd-") for name in self.daemons if name.startswith("slurmd-")
+        )
         self.port: int = self._record["daemons"]["sshd"]["port"]
         self.private_key = (folder / "ssh/client").read_text()
         self.known_hosts = (folder / "ssh/known_hosts").read_text()
@@ -56,7 +58,8 @@ class Sandbox:
         try:
             for name in sandbox.daemons:
                 sandbox.start_daemon(name)
-            sandbox._wait("its nodes", sandbox._idle, *(f"slurmd-{n}" for n in NODES), "slurmctld")
+            needed = [f"slurmd-{node}" for node in sandbox.nodes]
+            sandbox._wait("its nodes", sandbox._idle, *needed, "slurmctld")
         except BaseException:
             sandbox.stop()
             raise
@@ -125,7 +128,7 @@ class Sandbox:
 
     def _idle(self) -> bool:
         lines = self.run("sinfo", "--noheader", "--Node", "--format=%N %T").splitlines()
-        return {f"{node} idle" for node in NODES} <= set(lines)
+        return {f"{node} idle" for node in self.nodes} <= set(lines)
 
     def _wait(self, what: str, done: Callable[[], bool], *needed: str) -> None:
         deadline, pause = time.monotonic() + PATIENCE_SECONDS, 0.01

@@ -12,7 +12,7 @@ from pathlib import Path
 from slurm_ci.agent import files
 from slurm_ci.agent.kit import module_argv
 from slurm_ci.errors import ClusterError, ConfigError
-from slurm_ci.sandbox import network, packages, programs, slurm_setup, ssh_setup
+from slurm_ci.sandbox import network, nodes, packages, programs, slurm_setup, ssh_setup
 from slurm_ci.sandbox.layout import Layout, Options, require_plain
 
 RECORD = "sandbox.json"
@@ -30,7 +30,9 @@ def launch(folder: Path | None, options: Options) -> tuple[Path, subprocess.Pope
     try:
         with claim, socket.socket(socket.AF_UNIX) as listener:
             require_plain(home, "SLURM_CI_SANDBOX" if folder else "TMPDIR")
-            _write(Layout(home, sockets, _user(), ports, found, options), throwaway=not folder)
+            home.mkdir(0o700, parents=True, exist_ok=True)
+            layout = Layout(home, sockets, _user(), ports, found, options, nodes.prepare(home))
+            _write(layout, throwaway=not folder)
             listener.bind(str(sockets / "keeper"))
             listener.listen()
             return home, _start_keeper(home, listener, claim)
@@ -65,7 +67,6 @@ def _user() -> str:
 
 
 def _write(layout: Layout, throwaway: bool) -> None:
-    layout.folder.mkdir(0o700, parents=True, exist_ok=True)
     for part in ("log", "root", "wrappers"):
         (layout.folder / part).mkdir()
     daemons = slurm_setup.prepare(layout) | {"sshd": ssh_setup.prepare(layout)}

@@ -2,14 +2,15 @@
 
 import os
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from slurm_ci.errors import ConfigError
 from slurm_ci.sandbox.network import Ports
+from slurm_ci.sandbox.nodes import Nodes
 from slurm_ci.sandbox.programs import Programs
 
-NODES = ("n1", "n2", "n3", "n4")
 SYSTEM_PATH = "/usr/local/bin:/usr/bin:/bin"
 
 
@@ -24,6 +25,10 @@ class Options:
     plugstack: str = ""
     node_local: Path | None = None
     """A folder in whose place each node sees one of its own, as pyxis needs. Takes root."""
+    cgroup_conf: str = ""
+    """Replaces the sandbox's own cgroup.conf."""
+    machine: Callable[[str], list[str]] = lambda name: []
+    """From a node's name, or `login`, the command that goes in front of its daemon's."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +47,7 @@ class Layout:
     ports: Ports
     programs: Programs
     options: Options
+    nodes: Nodes
 
     @property
     def resolver(self) -> dict[str, str]:

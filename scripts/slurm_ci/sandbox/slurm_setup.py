@@ -4,7 +4,7 @@ import os
 import shutil
 import socket
 
-from slurm_ci.sandbox.layout import NODES, SYSTEM_PATH, Daemon, Layout
+from slurm_ci.sandbox.layout import SYSTEM_PATH, Daemon, Layout
 from slurm_ci.sandbox.network import HOST
 from slurm_ci.sandbox.programs import COMMANDS
 
@@ -15,13 +15,13 @@ def prepare(layout: Layout) -> dict[str, Daemon]:
     for part in ("state", "gpu", "bin"):
         (folder / part).mkdir()
     host = socket.gethostname()
-    names = dict.fromkeys([host, host.partition(".")[0], "localhost"])
+    names = dict.fromkeys([host, host.partition(".")[0], "localhost", *layout.nodes.names])
     (folder / "hosts").write_text("".join(f"{HOST} {name}\n" for name in names))
     (folder / "slurm.conf").write_text(_slurm_conf(layout))
     (folder / "plugstack.conf").write_text(layout.options.plugstack + "\n")
     # Without this, newer releases ask systemd for a cgroup, which takes root.
     cgroups = "disabled" if programs.slurm_version() >= (24, 5) else "cgroup/v1"
-    (folder / "cgroup.conf").write_text(f"CgroupPlugin={cgroups}\n")
+    (folder / "cgroup.conf").write_text(layout.options.cgroup_conf or f"CgroupPlugin={cgroups}\n")
     # A stand-in GPU has to be a character device.
     (folder / "gpu/nvidia0").symlink_to("/dev/null")
     (folder / "gpu/nvidia1").symlink_to("/dev/zero")
@@ -40,8 +40,9 @@ def prepare(layout: Layout) -> dict[str, Daemon]:
         daemons |= _accounting(layout, env)
     controller = [str(programs.program("slurmctld")), "-D"]
     daemons["slurmctld"] = Daemon(controller, env, layout.ports.slurmctld)
-    for node, port in zip(NODES, layout.ports.nodes, strict=True):
-        daemons[f"slurmd-{node}"] = Daemon(_slurmd(layout, node), env, port)
+    for node, port in zip(layout.nodes.names, layout.ports.nodes, strict=True):
+        argv = [*layout.options.machine(node), *layout.nodes.command(node, _slurmd(layout, node))]
+        daemons[f"slurmd-{node}"] = Daemon(argv, env, port)
     return daemons
 
 
@@ -68,7 +69,7 @@ def _shared_settings(layout: Layout) -> dict[str, object]:
 
 
 def _slurm_conf(layout: Layout) -> str:
-    folder, ports = layout.folder, layout.ports
+    folder, ports, nodes = layout.folder, layout.ports, layout.nodes.names
     host = socket.gethostname().partition(".")[0]
     settings = _shared_settings(layout) | {
         "ClusterName": "sandbox",
@@ -115,11 +116,11 @@ def _slurm_conf(layout: Layout) -> str:
     lines += [
         f"NodeName={node} NodeHostname={host} NodeAddr={HOST} Port={port} "
         "CPUs=8 RealMemory=4000 Gres=gpu:2"
-        for node, port in zip(NODES, ports.nodes, strict=True)
+        for node, port in zip(nodes, ports.nodes, strict=True)
     ]
     lines += [
-        "PartitionName=main Nodes=n[1-4] Default=YES MaxTime=60 State=UP",
-        "PartitionName=small Nodes=n[1-2] MaxNodes=1 MaxTime=5 State=UP",
+        f"PartitionName=main Nodes={','.join(nodes)} Default=YES MaxTime=60 State=UP",
+        f"PartitionName=small Nodes={','.join(nodes[:2])} MaxNodes=1 MaxTime=5 State=UP",
     ]
     return "\n".join([*lines, *extra, ""])
 

@@ -57,7 +57,7 @@ def prepare(layout: Layout) -> Daemon:
         # Root's sshd confines itself to this empty folder, and no setting names another.
         Path("/run/sshd").mkdir(0o755, parents=True, exist_ok=True)
     argv = [str(programs.program("sshd")), "-D", "-e", "-f", str(ssh / "sshd_config")]
-    return Daemon(argv, programs.env | _account(layout), port)
+    return Daemon([*layout.options.machine("login"), *argv], programs.env | _account(layout), port)
 
 
 def _account(layout: Layout) -> dict[str, str]:

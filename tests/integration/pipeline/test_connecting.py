@@ -2,9 +2,11 @@
 
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 
+from slurm_ci.sandbox.programs import COMMANDS
 from tests.support.sandbox import authorize, ssh, wait_for
 
 JOB = {"job": {"where": "login", "run": "echo in"}}
@@ -128,8 +130,14 @@ def test_the_login_shell_and_its_chatter_do_not_matter(own, shell):
 
 def test_slurm_that_is_on_no_path_is_named_by_cluster_path(own):
     project = own()
-    (project.sandbox.home / ".profile").write_text("PATH=/usr/bin:/bin\n")
-    (project.sandbox.home / ".bashrc").write_text("PATH=/usr/bin:/bin\n")
+    # The machine may have a Slurm of its own in /usr/bin.
+    others = project.folder / "without-slurm"
+    others.mkdir()
+    for program in Path("/usr/bin").iterdir():
+        if program.name not in COMMANDS:
+            (others / program.name).symlink_to(program)
+    for name in (".profile", ".bashrc"):
+        (project.sandbox.home / name).write_text(f"PATH={others}\n")
     job = {"job": {"run": "srun echo found"}}
     assert "cluster.path" in project.run(job).jobs["job"]["reason"]
     assert project.run(job, cluster={"path": str(project.sandbox.bin)}).log("job") == "found\n"

@@ -12,6 +12,13 @@ from slurm_ci.sandbox import Sandbox
 from tests.support import namespace
 from tests.support.sandbox import alive, completed, descendants, ssh, wait_for
 
+RANKS = """
+import torch, torch.distributed as dist
+dist.init_process_group("gloo")
+dist.all_reduce(ones := torch.ones(1))
+print("sum", int(ones))
+dist.destroy_process_group()
+"""
 # A job, and a session's process that has cut every tie and ignores SIGTERM.
 BUSY = """
 sbatch --nodes=2 --wrap 'srun sh -c "touch started-$SLURM_JOB_ID; exec sleep 600"'
@@ -22,6 +29,45 @@ setsid sh -c 'trap "" TERM; touch started-stray; exec sleep 600' </dev/null >/de
 def test_a_step_reaches_four_nodes_with_two_gpus_each(sandbox):
     output = ssh(sandbox, "srun -N4 --gres=gpu:2 sh -c 'echo $SLURMD_NODENAME $SLURM_STEP_GPUS'")
     assert sorted(output.splitlines()) == ["n1 0,1", "n2 0,1", "n3 0,1", "n4 0,1"]
+
+
+def test_each_node_has_its_name_and_resolves_the_others(sandbox):
+    look = "sh -c 'echo $(hostname) $(getent ahostsv4 n4 | head -1)'"
+    lines = sorted(ssh(sandbox, f"srun -N2 -w n1,n2 {look}").splitlines())
+    assert [line.split()[:2] for line in lines] == [["n1", "127.0.0.1"], ["n2", "127.0.0.1"]]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "--master_addr=$(scontrol show hostnames | head -1) --master_port=29611 "
+        r"--node_rank=\$SLURM_NODEID",
+        "--rdzv_backend=c10d --rdzv_endpoint=$(hostname):29612",
+    ],
+    ids=["first-of-the-list", "hostname"],
+)
+def test_torchrun_meets_on_two_nodes_at_the_address_that_scripts_take(sandbox, tmp_path, options):
+    (tmp_path / "ranks.py").write_text(RANKS)
+    run = f'srun sh -c "torchrun --nnodes=2 {options} ranks.py"'
+    (tmp_path / "job.sh").write_text(f"#!/bin/bash\n{run}\n")
+    argv = ["sbatch", "--parsable", "-N2", "-t2", f"--chdir={tmp_path}", "--output=log"]
+    job = sandbox.run(*argv, tmp_path / "job.sh").strip()
+    [row] = wait_for(lambda: [row for row in completed(sandbox) if row["JobId"] == job], 240)
+    log = (tmp_path / "log").read_text()
+    assert (row["JobState"], log.count("sum 2")) == ("COMPLETED", 2), log
+
+
+def test_where_namespaces_are_forbidden_the_nodes_names_still_resolve(
+    new_sandbox, tmp_path, monkeypatch
+):
+    (tmp_path / "unshare").write_text("#!/bin/sh\necho 'unshare: not permitted' >&2; exit 1\n")
+    (tmp_path / "unshare").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    look = "for n in $(scontrol show hostnames); do srun -N1 -w $n getent ahostsv4 $n; done"
+    sandbox = new_sandbox()
+    sandbox.run("sbatch", "--wait", "-N4", "--output=log", f"--wrap={look}")
+    lines = (sandbox.home / "log").read_text().splitlines()
+    assert {line.split()[0] for line in lines} == {f"127.0.0.{n}" for n in (1, 2, 3, 4)}
 
 
 def test_slurm_works_in_a_job_that_replaces_its_library_path(sandbox):
