@@ -252,7 +252,9 @@ def _token_service(stack, certificate_file):
 def pyxis_sandbox(new_sandbox, engines):
     """pyxis unpacks under one name on every node, so each needs a disk of its own."""
     local = Path(tempfile.mkdtemp(prefix="node-local-", dir=engines.folder))
-    sandbox = new_sandbox(plugstack=f"required {PYXIS}", node_local=local)
+    # pyxis looks for enroot on slurmd's PATH, not the job's.
+    path = ["env", f"PATH={Path(shutil.which('enroot')).parent}:/usr/bin:/bin:/usr/sbin:/sbin"]
+    sandbox = new_sandbox(plugstack=f"required {PYXIS}", node_local=local, machine=lambda _: path)
     with (sandbox.home / ".profile").open("a") as profile:
         profile.write(f"\nexport XDG_DATA_HOME={local}\n")
     return sandbox
