@@ -12,7 +12,7 @@ import stat
 import threading
 from typing import Any, BinaryIO, Dict, Iterator, List, Optional, Tuple
 
-from slurm_ci.agent import files, layout, parallel
+from slurm_ci.agent import files, gitdir, layout, parallel
 from slurm_ci.agent.failure import Failure
 from slurm_ci.agent.locks import Lock
 from slurm_ci.agent.session import Reply, Session, operation
@@ -161,9 +161,12 @@ def _tree(session: Session) -> List[Tuple[Blob, str, int, str]]:
 def unpack(session: Session, target: str) -> None:
     """Write a private copy of the tree: a create per file, a mkdir per folder, and little else."""
     tree = _tree(session)
-    with _room_for(sum(blob[2] for blob, _, _, _ in tree), os.path.dirname(target)):
+    plain = [entry for entry in tree if not gitdir.is_part(entry[1])]
+    with _room_for(sum(blob[2] for blob, _, _, _ in plain), os.path.dirname(target)):
         try:
-            _unpack(tree, target)
+            _unpack(plain, target)
+            with contextlib.closing(Reader()) as reader:
+                gitdir.make(tree, reader, target, session.run.path + "/git")
         except OSError:
             files.remove(target)  # Half a tree would keep a full disk full.
             raise

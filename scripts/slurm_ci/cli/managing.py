@@ -11,11 +11,13 @@ import typer
 from slurm_ci.cli.invocation import Invocation
 from slurm_ci.config import load
 from slurm_ci.config.cluster import Cluster
-from slurm_ci.errors import ClusterError, ConfigError, SlurmCIError
+from slurm_ci.errors import ClusterError, ConfigError
 from slurm_ci.github import event
-from slurm_ci.pipeline import doctor, driver, handle, site
+from slurm_ci.pipeline import doctor, driver, site
+from slurm_ci.pipeline.faults import explained
 from slurm_ci.pipeline.handle import Handle
 from slurm_ci.pipeline.planning import Wishes
+from slurm_ci.pipeline.results_folder import InUse, ResultsFolder
 from slurm_ci.pipeline.site import Site
 from slurm_ci.pipeline.stages import Interrupted, Reported
 from slurm_ci.pipeline.state import RunState
@@ -88,8 +90,10 @@ class Manager(Invocation):
                 codes.append(reported.exit_code)
             except Interrupted:
                 raise
-            except SlurmCIError as error:
-                if isinstance(error, Refused) and error.kind in ("busy", "gone"):
+            except Exception as raised:  # One run's trouble must not keep the others waiting.
+                error = explained(raised)
+                taken = isinstance(error, Refused) and error.kind in ("busy", "gone")
+                if taken or isinstance(error, InUse):
                     self.console.note(f"Leaving run {run_id} to another collector.")
                 else:
                     self.console.error(f"run {run_id}: {error}")
@@ -100,21 +104,18 @@ class Manager(Invocation):
     def _continue(self, reached: Site, run_id: str, out: Path, waiting: bool) -> Verdict:
         held = self._stored(reached, run_id)
         steps = self.stages(held, out)
-        # Nothing is written until the run is ours: another collector may share this folder.
-        steps.driver.resume(reached)
-        if not steps.driver.state.transferred and not steps.driver.state.ending:
-            steps.driver.context.events.put(
-                ClusterError("its runner ended before sending the code")
-            )
-            steps.driver.state.transferred = True
-        with steps.handing_on():
-            earlier = handle.read(out)
-            if earlier and earlier.run_id == run_id:
-                held.fetched.update(earlier.fetched)
-            else:
-                handle.clear(out)
-            steps.driver.remember()
-            return steps.all(waiting=waiting).verdict
+        with ResultsFolder(out) as results:
+            # Nothing is written until the run is ours: another collector may share this folder.
+            steps.driver.resume(reached)
+            results.take(held)
+            if not steps.driver.state.transferred and not steps.driver.state.ending:
+                steps.driver.context.events.put(
+                    ClusterError("its runner ended before sending the code")
+                )
+                steps.driver.state.transferred = True
+            with steps.handing_on():
+                steps.driver.remember()
+                return steps.all(waiting=waiting).verdict
 
     def _stored(self, reached: Site, run_id: str) -> Handle:
         record = reached.link.call("runs.peek", run_id=run_id)
