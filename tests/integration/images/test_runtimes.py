@@ -76,7 +76,7 @@ class TestEveryRuntime:
 
 
 @needs_enroot
-def test_enroot_unpacks_the_image_where_it_cannot_mount_it(engines, tmp_path, images):
+def test_enroot_unpacks_the_image_once_for_each_node_where_it_cannot_mount_it(engines, tmp_path, images):
     shop = Workshop(tmp_path, os.environ | engines.env)
     programs = shop.folder / "without-fuse"
     programs.mkdir()
@@ -85,10 +85,12 @@ def test_enroot_unpacks_the_image_where_it_cannot_mount_it(engines, tmp_path, im
             if "fuse" not in program.name and not (programs / program.name).is_symlink():
                 (programs / program.name).symlink_to(program)
     container = shop.container(images("enroot"))
-    tasks = [shop.inside(container, "echo $FROM_IMAGE", PATH=str(programs)) for _ in range(2)]
+    script = "echo $SLURMD_NODENAME >>/node; echo $FROM_IMAGE $(sort -u /node)"
+    nodes = ("n1", "n1", "n2", "n2")
+    tasks = [shop.inside(container, script, PATH=str(programs), SLURMD_NODENAME=n) for n in nodes]
     results = [task.communicate() for task in tasks]
-    assert [output.splitlines()[-1:] for output, _ in results] == [["image"]] * 2, results
-    assert sum("Extracting squashfs" in errors for _, errors in results) == 1
+    assert [output.splitlines()[-1:] for output, _ in results] == [[f"image {n}"] for n in nodes]
+    assert sum("Extracting squashfs" in errors for _, errors in results) == 2
     launch.cleanup(container, shop.env)
     assert not list(Path(container["temp"]).rglob("busybox"))
 

@@ -49,8 +49,10 @@ def plain(container: Container, argv: List[str], env: Mapping[str, str]) -> Star
     temp = container["temp"]
     settings = _settings(container, env)
     settings["ENROOT_RUNTIME_PATH"] = os.path.join(_runtime_folder(container), "enroot")
-    for name in ("DATA", "CACHE"):
-        settings[f"ENROOT_{name}_PATH"] = os.path.join(temp, f"enroot-{name.lower()}")
+    # enroot locks a root while it starts a container in it, and the container writes to it.
+    node = env.get("SLURMD_NODENAME") or os.uname().nodename
+    settings["ENROOT_DATA_PATH"] = os.path.join(temp, "enroot-data", node)
+    settings["ENROOT_CACHE_PATH"] = os.path.join(temp, "enroot-cache")
     settings.update(ENROOT_MOUNT_HOME="n", ENROOT_REMAP_ROOT="n")
     # In place of the image's own start script, which runs its ENTRYPOINT in its WORKDIR.
     start_script = os.path.join(temp, "enroot-rc")
@@ -90,14 +92,15 @@ def _settings(container: Container, env: Mapping[str, str]) -> Dict[str, str]:
 
 
 def _root(container: Container, env: Mapping[str, str]) -> str:
-    """The image itself if it can be mounted, else a copy that the job's tasks unpack once."""
+    """The image itself if it can be mounted, else a copy that this node's tasks unpack once."""
     image: str = container["image"]["path"]
     tools = all(programs.find(tool, env) for tool in ("squashfuse", "fuse-overlayfs"))
     if tools and os.access("/dev/fuse", os.R_OK | os.W_OK):
         return image
     if " " in container["temp"]:
         raise Failure("enroot cannot unpack below a path with a space; change `cluster.root`")
-    unpacked = os.path.join(container["temp"], "enroot-unpacked")
+    unpacked = os.path.join(env["ENROOT_DATA_PATH"], ".unpacked")
+    os.makedirs(env["ENROOT_DATA_PATH"], exist_ok=True)
     with locks.Lock(unpacked + ".lock"):
         if not os.path.exists(unpacked):
             programs.run(["enroot", "create", "--force", "--name", "root", image], env)

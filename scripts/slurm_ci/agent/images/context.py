@@ -60,11 +60,12 @@ def _make_folder(path: str) -> None:
 
 
 def _walk(folder: str) -> List[str]:
-    return [
-        os.path.relpath(os.path.join(parent, name), folder)
-        for parent, folders, names in os.walk(folder)
-        for name in folders + names
-    ]
+    """Without `.git`, which we made: it changes with every commit, and is part of no key."""
+    found = []
+    for parent, folders, names in os.walk(folder):
+        folders[:] = [name for name in folders if name != ".git"]
+        found += [os.path.relpath(os.path.join(parent, name), folder) for name in folders + names]
+    return found
 
 
 def _compile(patterns: List[str], below: bool) -> Pattern[str]:
