@@ -76,7 +76,7 @@ class TestEveryRuntime:
 
 
 @needs_enroot
-def test_enroot_unpacks_the_image_once_for_each_node_where_it_cannot_mount_it(engines, tmp_path, images):
+def test_enroot_unpacks_the_image_once_a_node_where_it_cannot_mount_it(engines, tmp_path, images):
     shop = Workshop(tmp_path, os.environ | engines.env)
     programs = shop.folder / "without-fuse"
     programs.mkdir()
