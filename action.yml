@@ -47,7 +47,7 @@ inputs:
     description: Days to keep the results as an artifact; 0 is the repository's default.
     default: "0"
   upload:
-    description: Upload the results as the artifact NAME-JOB-INDEX-ATTEMPT. Enterprise Server needs false.
+    description: Upload the results as the artifact NAME-JOB-INDEX-ATTEMPT.
     default: "true"
   ssh-key:
     description: The private key, as text.
@@ -69,6 +69,8 @@ inputs:
     description: That key's secret.
   aws-session-token:
     description: That key's session token.
+  checkout-token:
+    description: A token for private submodules, where slurm-ci checks out another commit.
   github-token:
     description: The token for checks, statuses and comments.
     default: ${{ github.token }}
@@ -91,6 +93,12 @@ outputs:
   passed-jobs:
     description: The names of the jobs that passed, as JSON.
     value: ${{ steps.slurm-ci.outputs.passed-jobs }}
+  posted:
+    description: true unless the commit status still waits for the verdict.
+    value: ${{ steps.slurm-ci.outputs.posted }}
+  unposted:
+    description: That verdict, for the `post` action.
+    value: ${{ steps.slurm-ci.outputs.unposted }}
 runs:
   using: composite
   steps:
@@ -122,16 +130,25 @@ runs:
         SLURM_CI_INPUT_AWS_ACCESS_KEY_ID: ${{ inputs.aws-access-key-id }}
         SLURM_CI_INPUT_AWS_SECRET_ACCESS_KEY: ${{ inputs.aws-secret-access-key }}
         SLURM_CI_INPUT_AWS_SESSION_TOKEN: ${{ inputs.aws-session-token }}
+        SLURM_CI_INPUT_CHECKOUT_TOKEN: ${{ inputs.checkout-token }}
         SLURM_CI_INPUT_GITHUB_TOKEN: ${{ inputs.github-token }}
       run: exec python3 -I "$GITHUB_ACTION_PATH/scripts/action.py" whole
+    # A cancelled step has only seconds, which may not have been enough to report.
+    - if: cancelled()
+      shell: bash
+      run: exec python3 -I "$GITHUB_ACTION_PATH/scripts/action.py" cancelled
     - if: always()
       shell: bash
       run: exec python3 -I "$GITHUB_ACTION_PATH/scripts/action.py" after
-    - if: always() && inputs.upload == 'true'
+    - id: results
+      if: always() && inputs.upload == 'true'
+      shell: bash
+      run: exec python3 -I "$GITHUB_ACTION_PATH/scripts/action.py" upload
+    - if: always() && steps.results.outputs.path
       uses: actions/upload-artifact@043fb46d1a93c77aae656e7c1c64a875d1fc6a0a # v7.0.1
       with:
         name: ${{ inputs.name }}-${{ github.job }}-${{ strategy.job-index }}-${{ github.run_attempt }}
-        path: ${{ inputs.out }}
+        path: ${{ steps.results.outputs.path }}
         retention-days: ${{ inputs.retention-days }}
         include-hidden-files: true
         if-no-files-found: ignore

@@ -6,12 +6,14 @@ starts on whatever `python3` the runner has, so it keeps to Python 3.6 and the s
 
 import json
 import os
+import subprocess
 import sys
 from pathlib import Path
 from typing import Dict, List
 
 sys.path.append(str(Path(__file__).resolve().parent))  # -I leaves it out.
 
+from action_artifact import uploadable
 from action_install import Refusal, install
 
 PREFIX = "SLURM_CI_INPUT_"
@@ -26,10 +28,12 @@ CREDENTIALS = {
     "aws-secret-access-key": "AWS_SECRET_ACCESS_KEY",
     "aws-session-token": "AWS_SESSION_TOKEN",
     "github-token": "GITHUB_TOKEN",
+    "checkout-token": "SLURM_CI_CHECKOUT_TOKEN",
 }
 VARIABLES = {
     "runner-jobs-only": "SLURM_CI_RUNNER_JOBS_ONLY",
     "runner-jobs-passed": "SLURM_CI_RUNNER_JOBS_PASSED",
+    "unposted": "SLURM_CI_UNPOSTED",
     "aws-role": "SLURM_CI_AWS_ROLE",
     "aws-region": "SLURM_CI_AWS_REGION",
     **CREDENTIALS,
@@ -46,6 +50,7 @@ STAGES = {
     "validate": SELECTION,
     "report": SELECTION,
     "cleanup": SELECTION,
+    "post": ("name",),
 }
 # What the root action's `command` may be.
 WHOLE = {
@@ -57,21 +62,46 @@ WHOLE = {
     "doctor": ("config", "sandbox"),
     "status": ("config",),
 }
+# The root action's later steps, and the stage that each runs.
+AFTER_THE_WHOLE = {"cancelled": "report", "after": "cleanup"}
 
 
 def main(step: str) -> None:
     folder = Path(os.environ["RUNNER_TEMP"]) / "slurm-ci"
     folder.mkdir(mode=0o700, exist_ok=True)
     inputs = remember(folder / "inputs.json", step, take_inputs())
-    if step == "after":  # The root action's last step; only `run` can have left something.
-        if inputs.get("command", "run") != "run" or inputs.get("sandbox", "").lower() == "true":
+    if step == "upload":
+        results = uploadable(Path(inputs.get("out", "slurm-ci-results")), folder)
+        with open(os.environ["GITHUB_OUTPUT"], "ab") as outputs:
+            outputs.write(b"path=" + os.fsencode(str(results)) + b"\n")
+        return
+    on_sandbox = _is_set("sandbox", inputs.get("sandbox", "false"))
+    if step in AFTER_THE_WHOLE:
+        # Only `run` can have left something, and its sandbox has gone.
+        if inputs.get("command", "run") != "run" or on_sandbox:
             return
-        step = "cleanup"
+        step = AFTER_THE_WHOLE[step]
     arguments = command_line(step, inputs)
-    python = str(install(folder, CREDENTIALS.values()))
+    # -I keeps the repository's modules out of ours.
+    program = [str(install(folder, CREDENTIALS.values())), "-I", "-m", "slurm_ci"]
     os.environ.update({VARIABLES[name]: inputs[name] for name in VARIABLES if name in inputs})
-    # GitHub signals only a step's first process. -I keeps the repository's modules out of ours.
-    os.execv(python, [python, "-I", "-m", "slurm_ci", *arguments])
+    if on_sandbox and step != "whole":
+        os.environ.update(sandbox_variables(folder.with_name("slurm-ci-sandbox")))
+        if step == "cleanup":
+            status = subprocess.call([*program, *arguments])
+            sys.exit(subprocess.call([*program, "sandbox", "down"]) or status)
+    # GitHub signals only a step's first process.
+    os.execv(program[0], [*program, *arguments])
+
+
+def sandbox_variables(sandbox: Path) -> Dict[str, str]:
+    """The plan stage starts the sandbox, and the later ones log in to it."""
+    variables = {"SLURM_CI_STAGES_ON_SANDBOX": "true", "SLURM_CI_SANDBOX": str(sandbox)}
+    if (sandbox / "ssh/client").exists():
+        variables["SLURM_CI_SSH_KEY"] = (sandbox / "ssh/client").read_text()
+        variables["SLURM_CI_KNOWN_HOSTS"] = (sandbox / "ssh/known_hosts").read_text()
+        variables["SLURM_CI_SSH_CERTIFICATE"] = ""
+    return variables
 
 
 def take_inputs() -> Dict[str, str]:
@@ -83,10 +113,11 @@ def take_inputs() -> Dict[str, str]:
 
 def remember(path: Path, step: str, given: Dict[str, str]) -> Dict[str, str]:
     """This step's inputs on top of those since `plan`; credentials last until `cleanup`."""
-    continues = step not in ("plan", "whole") and path.exists()
+    continues = step not in ("plan", "whole", "post") and path.exists()
     inputs = {**(json.loads(path.read_text()) if continues else {}), **given}
     last = step in ("cleanup", "after")
     kept = {name: text for name, text in inputs.items() if not (last and name in CREDENTIALS)}
+    kept.pop("checkout-token", None)  # Only the step that is given it checks out.
     with open(os.open(str(path), os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
         json.dump(kept, file)
     return inputs

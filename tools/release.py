@@ -26,7 +26,12 @@ def main(tag: str) -> None:
     if newest != tag:
         print(f"{major} stays where it is: {newest} is newer than {tag}.")
         return
-    subprocess.run(["git", "push", "--force", "origin", f"HEAD:refs/tags/{major}"], check=True)
+    if subprocess.call(["git", "push", "--force", "origin", f"HEAD:refs/tags/{major}"]):
+        sys.exit(
+            f"error: cannot move {major}. GITHUB_TOKEN may not when workflows have changed: add "
+            "the secret RELEASE_TOKEN, a token that may write contents and workflows, and run this "
+            f"job again. Or move it yourself: git push --force origin {tag}^{{}}:refs/tags/{major}"
+        )
 
 
 if __name__ == "__main__":

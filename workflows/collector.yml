@@ -19,6 +19,7 @@ jobs:
       checks: write
       statuses: write
       pull-requests: write
+      id-token: write # Only for `storage.role` or `aws-role`.
     steps:
       - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
         with:
@@ -29,3 +30,4 @@ jobs:
           ssh-key: ${{ secrets.SLURM_SSH_KEY }}
           known-hosts: ${{ secrets.SLURM_KNOWN_HOSTS }}
           env-secrets: ${{ secrets.SLURM_ENV_SECRETS }}
+          # Give it the same aws- inputs as the calls that detach, if they have any.

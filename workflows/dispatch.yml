@@ -30,6 +30,7 @@ jobs:
       checks: write
       statuses: write
       pull-requests: write
+      id-token: write # Only for `storage.role` or `aws-role`.
     with:
       name: manual
       job: ${{ inputs.job }}

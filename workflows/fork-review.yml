@@ -1,18 +1,22 @@
-# A review of a fork's pull request starts workflows without secrets, so this one only wakes
+# A fork's pushes, labels and reviews start workflows without secrets, so this one only wakes
 # fork.yml. A fork can edit this file: fork.yml asks GitHub for the approval and trusts nothing here.
 name: Fork review
 
 on:
+  pull_request:
+    types: [opened, synchronize, reopened, labeled]
   pull_request_review:
     types: [submitted]
 
 permissions: {}
 
 jobs:
-  approved:
+  wake:
     if: >-
-      github.event.review.state == 'approved'
-      && github.event.pull_request.head.repo.full_name != github.repository
+      github.event.pull_request.head.repo.full_name != github.repository
+      && (!github.event.review || github.event.review.state == 'approved')
+      && (!github.event.label || github.event.label.name == 'ok-to-test'
+      || contains(github.event.label.name, 'skip-ci:') || startsWith(github.event.label.name, 'ci-'))
     runs-on: ubuntu-latest
     steps:
       - run: echo "The workflow 'Slurm for forks' takes over."

@@ -1,12 +1,12 @@
-# Tests a fork's commit once someone with write access has approved it. Read docs/security.md,
+# Tests a fork's commit once someone with write access has approved it. Read docs/forks.md,
 # then copy this and fork-review.yml to .github/workflows/. Give both calls the `name` and
 # `config` of your pull request workflow, so that they post the same required status.
 name: Slurm for forks
 
 # slurm-ci checks the approval itself, and until then reads nothing of the fork's.
 on: # zizmor: ignore[dangerous-triggers]
-  pull_request_target:
-    types: [opened, synchronize, reopened, labeled]
+  issue_comment:
+    types: [created]
   workflow_run:
     workflows: [Fork review]
     types: [completed]
@@ -19,13 +19,12 @@ jobs:
   runner:
     if: >-
       github.event.workflow_run.conclusion == 'success'
-      || github.event.pull_request
-      && github.event.pull_request.head.repo.full_name != github.repository
-      && (!github.event.label || github.event.label.name == 'ok-to-test')
+      || github.event.issue.pull_request && startsWith(github.event.comment.body, '/ok-to-test')
     uses: OWNER/slurm-ci/.github/workflows/slurm-ci.yml@v1
     permissions:
       contents: read
       pull-requests: read
+      statuses: read
     with:
       runner-jobs-only: true
       cancel-in-progress: true
@@ -40,9 +39,11 @@ jobs:
       checks: write
       statuses: write
       pull-requests: write
+      id-token: write # Only for `storage.role` or `aws-role`.
     with:
       runner-jobs-passed: ${{ needs.runner.outputs.passed-jobs }}
       cancel-in-progress: true
     secrets:
       ssh-key: ${{ secrets.SLURM_SSH_KEY }}
       known-hosts: ${{ secrets.SLURM_KNOWN_HOSTS }}
+      env-secrets: ${{ secrets.SLURM_ENV_SECRETS }}

@@ -15,6 +15,7 @@ jobs:
       checks: write
       statuses: write
       pull-requests: write
+      id-token: write # Only for `storage.role` or `aws-role`.
     with:
       name: nightly
       retention-days: 30

@@ -5,7 +5,7 @@ on:
   # No `paths` filter here: it would leave a required status waiting for ever.
   # Give the jobs in the config their `paths` instead.
   pull_request:
-    types: [opened, synchronize, reopened, labeled, unlabeled]
+    types: [opened, synchronize, reopened, edited, labeled, unlabeled]
   pull_request_review:
     types: [submitted]
   merge_group:
@@ -17,9 +17,11 @@ permissions: {}
 
 jobs:
   slurm:
-    # Of labels and reviews, only those that change what runs.
+    # Of edits, labels and reviews, only those that change what runs.
     if: >-
-      (!github.event.label || contains(github.event.label.name, 'skip-ci:')
+      github.event.pull_request.state != 'closed'
+      && (github.event.action != 'edited' || github.event.changes.base)
+      && (!github.event.label || contains(github.event.label.name, 'skip-ci:')
       || startsWith(github.event.label.name, 'ci-'))
       && (!github.event.review || github.event.review.state == 'approved')
     uses: OWNER/slurm-ci/.github/workflows/slurm-ci.yml@v1
@@ -28,6 +30,7 @@ jobs:
       checks: write
       statuses: write
       pull-requests: write
+      id-token: write # Only for `storage.role` or `aws-role`.
     with:
       cancel-in-progress: ${{ github.event_name != 'push' }}
     secrets:

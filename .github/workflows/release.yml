@@ -22,5 +22,7 @@ jobs:
     steps:
       - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
         with:
+          # GITHUB_TOKEN may not move a tag across a change to a workflow.
+          token: ${{ secrets.RELEASE_TOKEN || github.token }}
           persist-credentials: true # For the push.
       - run: python3 tools/release.py "$GITHUB_REF_NAME"

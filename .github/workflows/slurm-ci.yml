@@ -24,6 +24,18 @@ on:
         description: 'A runner label, or JSON: ["self-hosted", "gpu"] or {"group": "hpc"}.'
         type: string
         default: ubuntu-latest
+      environment:
+        description: A GitHub environment for the job, whose SLURM_ secrets then count.
+        type: string
+        default: ""
+      sandbox:
+        description: Use a throwaway Slurm on the runner in place of the cluster.
+        type: boolean
+        default: false
+      continue-on-error:
+        description: Let the call succeed when a job or check fails. The commit status is red still.
+        type: boolean
+        default: false
       cancel-in-progress:
         description: Cancel the older run for the pull request or branch, and do not wait for it.
         type: boolean
@@ -41,9 +53,9 @@ on:
         type: boolean
         default: false
       timeout-minutes:
-        description: How long the runner's job may take.
+        description: How long the runner's job may take. GitHub's own runners are shut down at 360.
         type: number
-        default: 360
+        default: 350
       retention-days:
         description: Days to keep the results as an artifact; 0 is the repository's default.
         type: number
@@ -119,6 +131,22 @@ on:
       checkout-token:
         description: A token that can also read private submodules.
         required: false
+      # An environment's secret cannot have a hyphen in its name.
+      SLURM_SSH_KEY:
+        description: With `environment`, its secret of this name serves as `ssh-key`.
+        required: false
+      SLURM_SSH_PASSPHRASE:
+        description: Likewise for `ssh-passphrase`.
+        required: false
+      SLURM_SSH_CERTIFICATE:
+        description: Likewise for `ssh-certificate`.
+        required: false
+      SLURM_KNOWN_HOSTS:
+        description: Likewise for `known-hosts`.
+        required: false
+      SLURM_ENV_SECRETS:
+        description: Likewise for `env-secrets`.
+        required: false
     outputs:
       verdict:
         description: passed, failed, error, cancelled, skipped or pending.
@@ -145,14 +173,23 @@ jobs:
       ${{ (startsWith(inputs.runs-on, '[') || startsWith(inputs.runs-on, '{'))
       && fromJSON(inputs.runs-on) || inputs.runs-on }}
     timeout-minutes: ${{ inputs.timeout-minutes }}
+    environment: ${{ inputs.environment }}
     concurrency:
+      # A group cancels before anything can be checked. So a re-run, and whatever anyone can cause,
+      # has a group to itself; once it proves to be news, it stops the older run on the cluster.
       # The last part keeps a fork's calls without secrets from cancelling its approved run.
       group: >-
         slurm-ci/${{ inputs.name }}/${{
-        github.event.pull_request.number || github.event.issue.number
-        || github.event.workflow_run && format('{0}:{1}',
-        github.event.workflow_run.head_repository.full_name, github.event.workflow_run.head_branch)
-        || github.ref }}/${{
+        (github.run_attempt > 1 || github.event.review || github.event.comment
+        || github.event.pull_request.state == 'closed' && github.event.action != 'closed'
+        || github.event.workflow_run && (github.event.workflow_run.run_attempt > 1
+        || startsWith(github.event.workflow_run.event, 'pull_request_review')
+        || github.event.workflow_run.head_repository.full_name != github.repository))
+        && format('run {0}', github.run_id)
+        || github.event.pull_request.number
+        || format('{0} {1} {2} {3} {4} {5}', github.event_name, github.event.workflow_run.event,
+        github.event.workflow_run.head_branch || github.ref, github.event.schedule,
+        inputs.job, inputs.level) }}/${{
         inputs.runner-jobs-only && 'runner'
         || github.event_name != 'pull_request_target' && github.event.pull_request
         && github.event.pull_request.head.repo.full_name != github.repository && 'fork'
@@ -170,6 +207,8 @@ jobs:
       passed-jobs: ${{ steps.report.outputs.passed-jobs }}
       can-skip: ${{ steps.plan.outputs.can-skip }}
       ref: ${{ steps.plan.outputs.ref }}
+      posted: ${{ steps.report.outputs.posted }}
+      unposted: ${{ steps.report.outputs.unposted }}
     steps:
       - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
         with:
@@ -190,12 +229,14 @@ jobs:
           level: ${{ inputs.level }}
           detach: ${{ inputs.detach }}
           supersede: ${{ inputs.cancel-in-progress }}
+          sandbox: ${{ inputs.sandbox }}
           update-golden: ${{ inputs.update-golden }}
           rebuild: ${{ inputs.rebuild }}
           aws-role: ${{ inputs.aws-role }}
           aws-region: ${{ inputs.aws-region }}
           runner-jobs-only: ${{ inputs.runner-jobs-only }}
           runner-jobs-passed: ${{ inputs.runner-jobs-passed }}
+          checkout-token: ${{ secrets.checkout-token }}
       - name: Cache uv's downloads
         if: steps.plan.outputs.uv == 'true' && env.PRIVILEGED_EVENT == 'false'
         uses: actions/cache@55cc8345863c7cc4c66a329aec7e433d2d1c52a9 # v6.1.0
@@ -208,11 +249,11 @@ jobs:
       - name: Connect
         uses: $/actions/setup-ssh
         with:
-          ssh-key: ${{ secrets.ssh-key }}
-          ssh-passphrase: ${{ secrets.ssh-passphrase }}
-          ssh-certificate: ${{ secrets.ssh-certificate }}
-          known-hosts: ${{ secrets.known-hosts }}
-          env-secrets: ${{ secrets.env-secrets }}
+          ssh-key: ${{ inputs.environment && secrets.SLURM_SSH_KEY || secrets.ssh-key }}
+          ssh-passphrase: ${{ inputs.environment && secrets.SLURM_SSH_PASSPHRASE || secrets.ssh-passphrase }}
+          ssh-certificate: ${{ inputs.environment && secrets.SLURM_SSH_CERTIFICATE || secrets.ssh-certificate }}
+          known-hosts: ${{ inputs.environment && secrets.SLURM_KNOWN_HOSTS || secrets.known-hosts }}
+          env-secrets: ${{ inputs.environment && secrets.SLURM_ENV_SECRETS || secrets.env-secrets }}
           aws-access-key-id: ${{ secrets.aws-access-key-id }}
           aws-secret-access-key: ${{ secrets.aws-secret-access-key }}
           aws-session-token: ${{ secrets.aws-session-token }}
@@ -226,23 +267,22 @@ jobs:
       - name: Monitor
         uses: $/actions/monitor
       - name: Validate
+        continue-on-error: ${{ inputs.continue-on-error }}
         uses: $/actions/validate
       - name: Report
         id: report
         if: always() && steps.plan.outcome != 'skipped'
+        continue-on-error: ${{ inputs.continue-on-error }}
         uses: $/actions/report
       - name: Clean up
         if: always() && steps.plan.outcome != 'skipped'
         uses: $/actions/cleanup
       - name: Upload the results
-        if: always()
-        uses: actions/upload-artifact@043fb46d1a93c77aae656e7c1c64a875d1fc6a0a # v7.0.1
+        if: always() && steps.plan.outcome != 'skipped'
+        uses: $/actions/upload
         with:
-          name: ${{ inputs.name }}${{ inputs.runner-jobs-only && '-runner' || '' }}-${{ github.run_attempt }}
-          path: ${{ runner.temp }}/slurm-ci-results
+          artifact: ${{ inputs.name }}${{ inputs.runner-jobs-only && '-runner' || '' }}-${{ github.run_attempt }}
           retention-days: ${{ inputs.retention-days }}
-          include-hidden-files: true
-          if-no-files-found: ignore
       - name: Look for coverage
         id: coverage
         # Codecov's action runs tools in the workspace.
@@ -255,7 +295,7 @@ jobs:
       - name: Upload to Codecov
         if: ${{ !cancelled() && steps.coverage.outputs.found }}
         continue-on-error: ${{ !inputs.codecov-fail-on-error }}
-        uses: codecov/codecov-action@671740ac38dd9b0130fbe1cec585b89eea48d3de # v5.5.2
+        uses: codecov/codecov-action@fb8b3582c8e4def4969c97caa2f19720cb33a72f # v7.0.0
         with:
           files: ${{ runner.temp }}/slurm-ci-results/coverage.xml
           disable_search: true
@@ -263,3 +303,18 @@ jobs:
           flags: ${{ inputs.codecov-flags }}
           token: ${{ secrets.codecov-token }}
           fail_ci_if_error: ${{ inputs.codecov-fail-on-error }}
+
+  # Only for a job that outlived its token, met an outage, or was killed: the status would stay
+  # pending for ever.
+  post:
+    needs: run
+    if: always() && !inputs.runner-jobs-only && needs.run.outputs.posted != 'true'
+    runs-on: >-
+      ${{ (startsWith(inputs.runs-on, '[') || startsWith(inputs.runs-on, '{'))
+      && fromJSON(inputs.runs-on) || inputs.runs-on }}
+    timeout-minutes: 10
+    steps:
+      - uses: $/actions/post
+        with:
+          name: ${{ inputs.name }}
+          unposted: ${{ needs.run.outputs.unposted }}

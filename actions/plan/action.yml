@@ -20,6 +20,9 @@ inputs:
   supersede:
     description: Cancel the older run of this name for the pull request or branch.
     default: "false"
+  sandbox:
+    description: Use a throwaway Slurm on the runner in place of the cluster.
+    default: "false"
   update-golden:
     description: Write this run's values to the golden files, and to golden/ in the results.
     default: "false"
@@ -35,6 +38,8 @@ inputs:
     description: An AWS role to assume through OIDC, for storage and proxy commands.
   aws-region:
     description: The AWS region.
+  checkout-token:
+    description: A token for private submodules, where slurm-ci checks out another commit.
   github-token:
     description: The token for checks, statuses and comments.
     default: ${{ github.token }}
@@ -67,11 +72,13 @@ runs:
         SLURM_CI_INPUT_LEVEL: ${{ inputs.level }}
         SLURM_CI_INPUT_DETACH: ${{ inputs.detach }}
         SLURM_CI_INPUT_SUPERSEDE: ${{ inputs.supersede }}
+        SLURM_CI_INPUT_SANDBOX: ${{ inputs.sandbox }}
         SLURM_CI_INPUT_UPDATE_GOLDEN: ${{ inputs.update-golden }}
         SLURM_CI_INPUT_REBUILD: ${{ inputs.rebuild }}
         SLURM_CI_INPUT_RUNNER_JOBS_ONLY: ${{ inputs.runner-jobs-only }}
         SLURM_CI_INPUT_RUNNER_JOBS_PASSED: ${{ inputs.runner-jobs-passed }}
         SLURM_CI_INPUT_AWS_ROLE: ${{ inputs.aws-role }}
         SLURM_CI_INPUT_AWS_REGION: ${{ inputs.aws-region }}
+        SLURM_CI_INPUT_CHECKOUT_TOKEN: ${{ inputs.checkout-token }}
         SLURM_CI_INPUT_GITHUB_TOKEN: ${{ inputs.github-token }}
       run: exec python3 -I "$GITHUB_ACTION_PATH/../../scripts/action.py" plan

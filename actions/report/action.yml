@@ -13,9 +13,17 @@ outputs:
   passed-jobs:
     description: The names of the jobs that passed, as JSON.
     value: ${{ steps.slurm-ci.outputs.passed-jobs }}
+  posted:
+    description: true unless the commit status still waits for the verdict.
+    value: ${{ steps.slurm-ci.outputs.posted }}
+  unposted:
+    description: That verdict, for the `post` action.
+    value: ${{ steps.slurm-ci.outputs.unposted }}
 runs:
   using: composite
   steps:
+    # On a cancel, the runner goes by this step's own condition and not by the caller's.
     - id: slurm-ci
+      if: always()
       shell: bash
       run: exec python3 -I "$GITHUB_ACTION_PATH/../../scripts/action.py" report

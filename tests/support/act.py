@@ -17,11 +17,15 @@ from slurm_ci.sandbox import network
 REPOSITORY = Path(__file__).resolve().parents[2]
 SHIPPED = ("action.yml", ".github/workflows/slurm-ci.yml", "actions", "requirements", "scripts")
 
-# Stand-ins for the actions that need a service. Codecov's refuses the token `refused`.
+# Stand-ins for the actions that need a service. Codecov's refuses the token `refused`, and
+# upload-artifact the names that the real one does.
 STAND_INS = {
     "actions/upload-artifact": (
         ("name", "path", "retention-days", "include-hidden-files", "if-no-files-found"),
-        'if [ -e "$path" ]; then cp -r "$path" "$ARTIFACTS/$name"; fi',
+        """[ -e "$path" ] || exit 0
+        if (cd "$path"; find . -name $'*[":<>|*?\\r\\n]*') | grep .; then exit 1; fi
+        cp -r "$path" "$ARTIFACTS/$name"
+        """,
     ),
     "codecov/codecov-action": (
         ("files", "disable_search", "plugins", "flags", "token", "fail_ci_if_error"),
@@ -140,6 +144,7 @@ def _stage(work, install):
     # act does not know `$/`.
     text = re.sub(r"uses: \$/(\S+)", r"uses: OWNER/slurm-ci/\1@v1", workflow.read_text())
     workflow.write_text(text)
+    text += (ours / "action.yml").read_text()
     if not install:
         launcher = ours / "scripts/action.py"
         source, count = re.subn(r"str\(install\(.*\)\)", repr(sys.executable), launcher.read_text())

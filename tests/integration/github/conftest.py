@@ -57,7 +57,7 @@ class Lab:
         done.summary, done.workspace = files["STEP_SUMMARY"].read_text(), workspace
         return done
 
-    def workflow(self, trigger, secrets=None, failed=None):
+    def workflow(self, trigger, secrets=None, failed=None, **more):
         """act starts no job after a called workflow that failed, where GitHub does.
 
         So `failed` names a file, its job and that job's outputs, to stand in as a plain failure.
@@ -76,7 +76,7 @@ class Lab:
             "GITHUB_REF": trigger.ref,
             "SHA_REF": trigger.sha,
             "GITHUB_RUN_ID": self.act.repository.name.rpartition("-")[2],
-        }
+        } | more
         secrets = {"GITHUB_TOKEN": TOKEN} | ssh_secrets(self.sandbox) | (secrets or {})
         return self.act.run(trigger.name, trigger.payload, secrets, env)
 

@@ -14,11 +14,7 @@ def ran(outcome):
 
 
 def merge_queue(project):
-    pull = project.open({"a": "1"})
-    ref = "refs/heads/gh-readonly-queue/main/pr-1"
-    group = {"base_sha": pull.base, "head_sha": pull.merge, "head_ref": ref}
-    payload = {"action": "checks_requested", "merge_group": group}
-    return project.trigger("merge_group", payload, ref=ref, sha=pull.merge)
+    return project.enqueue(project.open({"a": "1"}))
 
 
 def dispatch(project):
@@ -45,7 +41,8 @@ def test_an_event_runs_its_jobs_and_reports_on_its_commit(lab, workflow, happens
     pull = lab.project.pulls[1] if trigger.name.startswith("pull_request") else None
     commit = pull.head if pull else trigger.sha
     posted = [(one["sha"], one["context"], one["state"]) for one in lab.github.statuses]
-    assert posted == [(commit, context, "pending"), (commit, context, "success")]
+    last = "pending" if trigger.name == "pull_request" else "success"  # L1 awaits an approval.
+    assert posted == [(commit, context, "pending"), (commit, context, last)]
     assert {name: run["conclusion"] for name, run in lab.github.checks(commit).items()} == {
         f"{context} / {name}": "success" if name in jobs else "skipped" for name in JOBS
     }

@@ -35,12 +35,12 @@ def after_the_runner_failed(lab, trigger):
     return lab.workflow(trigger, failed=("fork.yml", "runner", {"passed-jobs": "[]"}))
 
 
-def test_a_labelled_fork_runs_its_runner_jobs_apart_from_the_credentials(lab, trace):
+def test_an_approved_fork_runs_its_runner_jobs_apart_from_the_credentials(lab, trace):
     config = lab.config(
         JOBS, cluster={"host": "127.0.0.1", "proxy-command": f"touch {trace}/proxy", "root": "/x/y"}
     )
     pull = fork(lab, trace, **config, **{"slurm_ci/__init__.py": f"open('{trace}/module', 'w')"})
-    outcome = lab.workflow(pull.label("ok-to-test"))
+    outcome = lab.workflow(pull.comment(f"/ok-to-test {pull.head}"))
     assert (outcome.status, ran(trace)) == (0, ["gpt", "lint"])
     assert (trace / "lint").read_text() == "ran\n"
     for artifact, passed in (("slurm-ci-runner-1", "lint"), ("slurm-ci-1", "gpt")):
@@ -50,7 +50,7 @@ def test_a_labelled_fork_runs_its_runner_jobs_apart_from_the_credentials(lab, tr
     assert f"SLURM_CI_COMMIT={pull.head}" in (trace / "gpt").read_text()
     posted = [(one["sha"], one["state"]) for one in lab.github.statuses]
     assert posted == [(pull.head, "pending"), (pull.head, "success")]
-    assert "writer approved" in pull.comments[0]["body"]
+    assert "writer approved" in pull.comments[-1]["body"]
 
 
 @pytest.mark.slow
@@ -66,7 +66,7 @@ def test_a_reviewed_head_that_fails_is_red_although_the_base_passes(lab, trace):
 @pytest.mark.slow
 def test_a_failed_runner_job_keeps_the_fork_off_the_cluster(lab, trace):
     pull = fork(lab, trace, lint=1)
-    outcome = after_the_runner_failed(lab, pull.label("ok-to-test"))
+    outcome = after_the_runner_failed(lab, pull.relayed(pull.label("ok-to-test")))
     assert (outcome.status, ran(trace), lab.touched_cluster) == (1, ["lint"], False)
     assert lab.github.state(pull.head) == "failure"
     assert "did not pass: lint" in lab.github.status(pull.head)["description"]
@@ -83,8 +83,8 @@ def test_an_unapproved_commit_runs_nowhere_and_is_red(lab, trace, pushed):
     if pushed:
         pull.label("ok-to-test")
         pull.review()
-        trigger = pull.push({"later": "1"})
-    outcome = after_the_runner_failed(lab, trigger)
+        trigger = pull.push({"later": "1"}, force=True)
+    outcome = after_the_runner_failed(lab, pull.relayed(trigger))
     assert (outcome.status, ran(trace), lab.touched_cluster) == (1, [], False)
     assert (lab.github.state(pull.head), pull.labels) == ("failure", [])
     assert "not approved" in pull.comments[0]["body"]

@@ -25,7 +25,7 @@ def test_an_action_passes_every_input_through_env_and_execs(path):
     first = definition["runs"]["steps"][0]
     launcher = re.fullmatch(r'exec python3 -I "\$GITHUB_ACTION_PATH/(\S+)" \w+', first["run"])[1]
     assert (path.parent / launcher).resolve() == Path(action.__file__)
-    names = definition.get("inputs", {}).keys() - {"upload", "retention-days"}
+    names = definition.get("inputs", {}).keys() - {"upload", "retention-days", "artifact"}
     assert first.get("env", {}) == {
         action.PREFIX + name.upper().replace("-", "_"): f"${{{{ inputs.{name} }}}}"
         for name in names
