@@ -26,7 +26,8 @@ def post(env: Mapping[str, str], name: str, unposted: str, warn: Callable[[str],
     publisher = Publisher(env, state, warn=warn)
     with TemporaryDirectory() as no_files:
         publisher.finish(result, Path(no_files))
-    if not unposted:
+    # The result has no jobs if the run was lost, or was too large to hand over.
+    if not result.jobs and result.verdict is not Verdict.PENDING:
         title = f"{name} ({state['event']})" if state["event"] else name
         _cancel_check_runs(Api(env, result.source.repository), result, title, run_url(env))
     return f"The run's verdict is {result.verdict}."
@@ -59,6 +60,7 @@ def _cancel_check_runs(api: Api, result: Result, title: str, url: str) -> None:
         named = text(run, "name").startswith(f"{title} / ")
         ours = named and text(run, "output.summary").endswith(run_link(url))
         if ours and text(run, "status") != "completed":
-            output = {"title": "cancelled", "summary": f"No verdict: {_LOST}.\n\n{run_link(url)}"}
+            summary = f"This job's verdict could not be posted.\n\n{run_link(url)}"
+            output = {"title": "no verdict", "summary": summary}
             body = {"status": "completed", "conclusion": "cancelled", "output": output}
             api.send("PATCH", f"check-runs/{run['id']}", body)

@@ -33,7 +33,7 @@ def start(
     if below := git.ask("rev-parse", "--show-prefix"):
         raise ConfigError(f"this is {below} of a repository; run `slurm-ci init` at its top")
     section = _cluster(cluster)
-    release = releases.named(source) if source else releases.installed()
+    release = releases.named(source, env) if source else releases.installed(env)
     relative = os.path.relpath(repository / config, repository)
     if relative.startswith(("../", ".github/workflows/")):
         raise ConfigError(f"--config: put it in the repository, as {_USUAL_CONFIG}, not {config}")
@@ -122,6 +122,12 @@ def _caller(git: Git, config: str, release: releases.Release) -> Iterator[str]:
     yield f"Wrote {path}"
     if not release.known:
         yield "  Replace OWNER in it with the owner of the slurm-ci repository that you use."
+    if release.caution:
+        yield f"  {release.caution}"
+    yield (
+        f"  It calls {release.repository}@{release.ref}. If that repository is private, let yours "
+        "use it: its Settings > Actions > General > Access."
+    )
 
 
 def _default_branch(git: Git) -> str:

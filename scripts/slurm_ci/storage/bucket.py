@@ -14,6 +14,9 @@ from slurm_ci.storage import roles
 
 _DOWN_SECONDS = 120
 _URL_SECONDS = 900
+READ_SECONDS = 20
+# Joining the parts of a large upload takes minutes, and not every store sends anything meanwhile.
+COMPLETE_SECONDS = 1800
 _CHECK_KEYS = "check the keys"
 _ADVICE = {
     "AccessDenied": "check what the role or the keys may do",
@@ -40,15 +43,17 @@ class Bucket:
         self._env = env
         self._mutex = threading.Lock()
         self._role: roles.Role | None = None
-        self._made: tuple[roles.Keys | None, Any] | None = None
+        self._made: dict[float, tuple[roles.Keys | None, Any]] = {}
+        """A client for each read timeout, with the keys that it has."""
         self._down: tuple[float, str] = (0.0, "")
 
     def call(self, operation: str, **args: Any) -> Any:
         if "Body" in args:  # Every store checks this one, and S3's Object Lock insists on it.
             digest = hashlib.md5(args["Body"], usedforsecurity=False).digest()
             args["ContentMD5"] = base64.b64encode(digest).decode()
+        seconds = COMPLETE_SECONDS if operation == "complete_multipart_upload" else READ_SECONDS
         with self._faults():
-            return getattr(self._client(), operation)(Bucket=self._settings.bucket, **args)
+            return getattr(self._client(seconds), operation)(Bucket=self._settings.bucket, **args)
 
     def put(self, key: str, body: bytes, content_type: str) -> None:
         self.call("put_object", Key=key, Body=body, ContentType=content_type)
@@ -86,13 +91,13 @@ class Bucket:
         """Good for this one part of this one upload, and for nothing once that has ended."""
         part = {"Bucket": self._settings.bucket, "Key": key, "UploadId": upload}
         with self._faults():
-            sign = self._client().generate_presigned_url
+            sign = self._client(READ_SECONDS).generate_presigned_url
             return str(sign("upload_part", part | {"PartNumber": number}, _URL_SECONDS))
 
-    def _client(self) -> Any:
+    def _client(self, read_seconds: float) -> Any:
         with self._mutex:
             keys = self._keys()
-            if self._made is None or self._made[0] != keys:
+            if read_seconds not in self._made or self._made[read_seconds][0] != keys:
                 settings = self._settings
                 style = settings.addressing or ("path" if self._endpoint() else "virtual")
                 client = roles.client(
@@ -100,6 +105,7 @@ class Bucket:
                     keys,
                     self._region(),
                     self._endpoint(),
+                    read_timeout=read_seconds,
                     signature_version="s3v4",
                     s3={"addressing_style": style},
                     max_pool_connections=16,
@@ -107,8 +113,8 @@ class Bucket:
                     request_checksum_calculation="when_required",
                     response_checksum_validation="when_required",
                 )
-                self._made = keys, client
-            return self._made[1]
+                self._made[read_seconds] = keys, client
+            return self._made[read_seconds][1]
 
     def _endpoint(self) -> str | None:
         return endpoint(self._settings, self._env)

@@ -56,7 +56,7 @@ def client(
     from botocore.config import Config
 
     retries = {"mode": "standard", "total_max_attempts": 3}
-    config = Config(connect_timeout=5, read_timeout=20, retries=retries, **more)
+    config = Config(**{"connect_timeout": 5, "read_timeout": 20, "retries": retries} | more)
     session = boto3.Session(region_name=region, **(vars(keys) if keys else {}))
     return session.client(
         service, session.region_name or "us-east-1", endpoint_url=url, config=config

@@ -22,6 +22,7 @@ TRAIN = """\
 srun sh -c 'echo "trained on $SLURMD_NODENAME"'
 echo "token has ${#TOKEN} letters"
 echo weights > "$SLURM_CI_OUTPUT/model"
+echo tick > "$SLURM_CI_OUTPUT/12:30.log"
 echo "last words" >&2
 exit $STATUS
 """
@@ -96,6 +97,7 @@ def test_green_when_the_job_passes(way, run, cluster, root):
     assert re.search(rf"outputs: verdict=passed job-ids=\W*{job['JobId']}\W*$", outcome.log, re.M)
     [artifact] = outcome.artifacts.glob("gpu-*")
     assert (artifact / "artifacts/train/model").read_text() == "weights\n"
+    assert (artifact / "artifacts/train/12%3A30.log").read_text() == "tick\n"
     assert (artifact / "junit.xml").exists()
     assert outcome.result()["verdict"] == "passed"
     assert_cleaned_up(cluster, root, outcome)
@@ -122,6 +124,23 @@ def test_red_before_any_connection_when_the_config_is_bad(way, run, cluster):
     assert "scirpt" in outcome.log
     assert "Traceback" not in outcome.log
     assert "Accepted" not in (cluster.folder / "log/sshd.out").read_text()
+
+
+@pytest.mark.slow
+def test_an_environments_secrets_serve_under_their_own_names(run):
+    workflow = through_the_workflow(environment="cluster")
+    names = ("SLURM_SSH_KEY", "SLURM_KNOWN_HOSTS")
+    workflow["jobs"]["gpu"]["secrets"] = {name: f"${{{{ secrets.{name} }}}}" for name in names}
+    assert run(workflow, jobs={"a": {"run": "true"}}).result()["verdict"] == "passed"
+
+
+@pytest.mark.slow
+def test_the_action_for_enterprise_server_runs_and_uploads_nothing(run):
+    workflow = through_the_root_action()
+    workflow["jobs"]["gpu"]["steps"][1]["uses"] = "OWNER/slurm-ci/actions/run@v1"
+    outcome = run(workflow)
+    assert "outputs: verdict=passed" in outcome.log
+    assert list(outcome.artifacts.iterdir()) == []
 
 
 def test_cleanup_cancels_the_job_when_a_step_between_stages_fails(run, cluster, root):

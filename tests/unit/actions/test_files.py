@@ -52,6 +52,21 @@ def test_the_reusable_workflow_keeps_other_programs_away_from_a_forks_files():
             assert re.search("PRIVILEGED_EVENT == 'false'|steps.coverage.outputs.found", step["if"])
 
 
+@pytest.mark.parametrize("name", ["report", "cleanup", "upload", "post"])
+def test_a_cancel_does_not_kill_what_follows_a_run(name):
+    definition = yaml.safe_load((REPOSITORY / f"actions/{name}/action.yml").read_text())
+    assert all(step["if"].startswith("always()") for step in definition["runs"]["steps"])
+
+
+def test_the_default_timeout_leaves_a_hosted_runner_time_to_report():
+    assert WORKFLOW[True]["workflow_call"]["inputs"]["timeout-minutes"]["default"] + 5 < 360
+
+
+def test_the_actions_for_enterprise_server_name_no_other_action():
+    naming = {path for path in ACTIONS if "uses:" in path.read_text()}
+    assert naming == {REPOSITORY / "action.yml", REPOSITORY / "actions/upload/action.yml"}
+
+
 @pytest.mark.parametrize("lock", ["runtime", "dev"])
 def test_a_lock_has_hashes_names_no_host_and_fits_the_project(lock):
     text = (REPOSITORY / f"requirements/{lock}.txt").read_text()

@@ -57,6 +57,17 @@ def test_only_a_run_is_cleaned_up_after(step, tmp_path):
     assert "KEY" not in (tmp_path / "slurm-ci/inputs.json").read_text()
 
 
+def test_a_cancelled_root_action_reports_before_it_cleans_up(step):
+    step("whole", name="gpu", ssh_key="KEY")
+    assert step("cancelled")[0] == ["report", "--name=gpu"]
+    assert step("after")[1]["SLURM_CI_SSH_KEY"] == "KEY"
+
+
+def test_only_the_plan_has_the_checkout_token(step):
+    assert step("plan", checkout_token="T")[1]["SLURM_CI_CHECKOUT_TOKEN"] == "T"
+    assert "SLURM_CI_CHECKOUT_TOKEN" not in step("connect")[1]
+
+
 def test_a_run_id_is_never_an_option(step):
     assert step("whole", command="cancel", run_id="--help")[0] == ["cancel", "--", "--help"]
 

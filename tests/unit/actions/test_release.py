@@ -38,6 +38,16 @@ def test_v1_follows_the_newest_release_of_its_major_only(release):
     assert release("v2.0.0") == (0, "v1.10.0")
 
 
+def test_a_refused_push_names_the_token_that_it_takes(release, tmp_path, capfd):
+    release("v1.0.0")
+    hook = tmp_path / "origin/hooks/update"
+    hook.write_text('#!/bin/sh\ntest "$1" != refs/tags/v1\n')
+    hook.chmod(0o755)
+    assert release("v1.1.0") == (1, "v1.0.0")
+    said = capfd.readouterr().err
+    assert "RELEASE_TOKEN" in said and "Traceback" not in said
+
+
 def test_a_tag_that_is_not_the_packages_version_moves_nothing(release):
     release("v1.0.0")
     assert release("v1.1.0", version="1.0.1") == (1, "v1.0.0")

@@ -1,12 +1,16 @@
 import json
+import random
+import re
 import time
 
 import pytest
 
+from slurm_ci.errors import ConfigError
+from slurm_ci.github import leftovers
 from slurm_ci.github import publisher as publisher_module
 from slurm_ci.github.publisher import Publisher
 from slurm_ci.result import CheckResult, Finding, JobResult, Result, Source, Verdict, worst
-from tests.support.github_api import HOURLY_ALLOWANCE, READ_ONLY_TOKEN
+from tests.support.github_api import HOURLY_ALLOWANCE, LATER_TOKEN, READ_ONLY_TOKEN, TOKEN
 from tests.support.sandbox import wait_for
 
 
@@ -314,3 +318,49 @@ def test_256_jobs_fit_the_hourly_allowance_and_trip_no_limit(run):
     assert (run.states, run.warnings) == (["pending", "success"], [])
     assert not any(one.limited for one in run.github.served)
     assert len(run.github.served) == 3 * 256 + 8 < HOURLY_ALLOWANCE
+
+
+@pytest.mark.parametrize("count", [1, 3000], ids=["usual", "too-large-for-an-output"])
+def test_a_later_job_posts_the_verdict_of_one_that_outlived_its_token(run, count):
+    state = run.stage({}, job(state="running"))
+    run.github.expired.add(TOKEN)
+    others = [
+        job(f"j{n}", "skipped", reason=random.Random(n).randbytes(50).hex()) for n in range(count)
+    ]
+    run.finish(racy(), *others, publisher=run.publisher(state, GITHUB_OUTPUT="outputs"))
+    outputs = dict(re.findall(r"(\w+)<<\w+\n(.*)\n", (run.out / "outputs").read_text()))
+    assert (run.states, outputs["posted"]) == (["pending"], "false")
+    assert "24 hours" in run.warnings[0]
+    assert len(outputs["unposted"]) < 128 * 1024
+
+    later = run.project.env(run.pull.trigger(), run.github, LATER_TOKEN)
+    run.github.clock = time.time
+    run.github.served.clear()
+    leftovers.post(later, "slurm-ci", outputs["unposted"], pytest.fail)
+    assert run.states == ["pending", "failure"]
+    assert "failed" in run.pull.comments[0]["body"]
+    assert run.checks["gpt"]["status"] == "completed"
+
+
+def test_a_later_job_ends_only_what_its_own_killed_run_left(run):
+    def later_job(run_id):
+        env = run.project.env(run.pull.trigger(), run.github) | {"GITHUB_RUN_ID": run_id}
+        leftovers.post(env, "slurm-ci", "", pytest.fail)
+        return run.github.state(run.commit), run.checks["gpt"]["conclusion"]
+
+    run.clock.speed = 1
+    publisher = run.publisher(GITHUB_RUN_ID="70")
+    publisher.update(run.result(job("lint"), job(state="running")))
+    publisher.close(60)
+    assert later_job("7") == ("pending", None)
+    assert later_job("70") == ("error", "cancelled")
+    assert run.checks["lint"]["conclusion"] == "success"
+
+    detached = run.publisher(GITHUB_RUN_ID="71")
+    run.finish(job(state="queued"), publisher=detached, run_id="r2")
+    assert later_job("71") == ("pending", None)
+
+
+def test_a_damaged_handover_is_a_clear_error():
+    with pytest.raises(ConfigError, match="`unposted` is damaged"):
+        leftovers.post({}, "slurm-ci", "true", pytest.fail)

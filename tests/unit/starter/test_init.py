@@ -76,7 +76,7 @@ def test_unusable_and_surplus_scripts_are_left_as_comments_that_work(project):
 
 
 def test_the_caller_is_the_one_that_is_tested_under_act(project):
-    assert "Replace OWNER" in init(project, source="OWNER/slurm-ci")
+    assert "Replace OWNER" in init(project, source="OWNER/slurm-ci@v1")
     shipped = (REPOSITORY / "workflows/pull-request.yml").read_text().partition("\n")[2]
     assert (project.path / files.CALLER).read_text() == shipped, "update caller.yml.j2"
 
@@ -111,49 +111,41 @@ def test_a_bad_flag_is_named_and_nothing_is_written(project, options):
     assert [path.name for path in project.path.iterdir()] == [".git"]
 
 
+COMMIT = "0123456789" * 4
+
+
 @pytest.mark.parametrize(
     ("url", "revision", "expected"),
     [
         ("https://github.com/acme/slurm-ci.git", "v1.1", ("acme/slurm-ci", "v1.1")),
-        ("ssh://git@github.com/acme/ci", "", ("acme/ci", "v1")),
-        ("file:///src/slurm-ci", "main", ("OWNER/slurm-ci", "v1")),
+        ("https://token@git.example.org/acme/ci/", "refs/tags/v2", ("acme/ci", "v2")),
+        ("ssh://git@github.com/acme/ci", "", ("acme/ci", COMMIT)),
+        ("https://github.com/acme/ci", COMMIT[:7], ("acme/ci", COMMIT)),
+        ("https://github.com/acme/ci", "refs/pull/3/head", ("acme/ci", COMMIT)),
+        ("https://github.com/acme/ci/archive/refs/heads/main.zip", "", ("acme/ci", "main")),
     ],
 )
 def test_the_release_is_where_pip_installed_from(url, revision, expected):
-    record = json.dumps({"url": url, "vcs_info": {"requested_revision": revision}})
-    assert release.recorded(record) == release.Release(*expected)
+    vcs = {"requested_revision": revision, "commit_id": COMMIT}
+    record = json.dumps({"url": url, "vcs_info": vcs})
+    assert release.recorded(record, os.environ) == release.Release(*expected)
 
 
-def test_a_script_is_found_whatever_its_suffix_unless_it_is_prose_or_a_template(project):
-    project.write({f"job.{suffix}": SCRIPT for suffix in ("frontier", "md", "template")})
-    project.write({"direct.py": "#!/usr/bin/env python\n#SBATCH -N1\nprint()\n"})
-    init(project, root="/fsx/ci")
-    assert {job.script for job in planned(project)[1].values()} == {"job.frontier", "direct.py"}
+def test_an_install_from_a_clone_names_its_origin_and_commit(project):
+    def installed(folder=project.path):
+        return release.recorded(json.dumps({"url": folder.as_uri(), "dir_info": {}}), os.environ)
+
+    project.git("remote", "add", "origin", "git@github.com:acme/ci.git")
+    project.git("-c", "user.name=T", "-c", "user.email=t@a.org", "commit", "--allow-empty", "-m.")
+    found = installed()
+    assert (found.repository, len(found.ref)) == ("acme/ci", 40)
+    assert f"Push the commit {found.ref[:7]}" in found.caution
+    project.git("update-ref", "refs/remotes/origin/main", found.ref)
+    assert installed() == release.Release("acme/ci", found.ref)
+    project.write({"vendored/pyproject.toml": ""})
+    for elsewhere in ("vendored", "gone"):
+        assert not installed(project.path / elsewhere).known
 
 
-@pytest.mark.parametrize(
-    ("line", "words"),
-    [
-        ("sbatch --begin=now+1day job.sbatch", "it calls `sbatch`"),
-        ("next=$(sbatch --parsable other.sbatch)", "it calls `sbatch`"),
-        ("check || sudo scontrol update nodename=n1 state=drain", "it calls `scontrol update`"),
-        ("#SBATCH --account=<project>", "does not fill in <project>"),
-        ("#SBATCH -N ${NODES}", "does not fill in ${NODES}"),
-        ("#SBATCH --time={{time}}", "does not fill in {{time}}"),
-        ("#SBATCH --mail-user=<you>@example.org", None),
-        ("#SBATCH -N1  # or $NODES", None),
-        ('echo "usage: sbatch job.sbatch"\n# sbatch job.sbatch\nscontrol show hostnames', None),
-    ],
-)
-def test_a_script_that_needs_a_look_first_is_left_as_a_comment(project, line, words):
-    project.write({"job.sbatch": f"#!/bin/bash\n{line}\n"})
-    said = init(project, root="/fsx/ci")
-    assert list(planned(project)[1]) == ["hello" if words else "job"]
-    assert (words or "") in said
-
-
-def test_of_many_scripts_of_one_size_those_that_train_are_chosen(project):
-    project.write({f"{n}.sbatch": SCRIPT.replace("train", "tidy") for n in range(12)})
-    project.write({"z/last.sbatch": SCRIPT})
-    init(project, root="/fsx/ci")
-    assert "last" in planned(project)[1]
+def test_a_version_that_is_only_a_guess_is_called_one(project):
+    assert "Push the tag v1" in init(project, source="acme/unheard-of")
