@@ -30,6 +30,8 @@ inputs:
   update-golden:
     description: Write this run's values to the golden files, and to golden/ in the results.
     default: "false"
+  repeats:
+    description: How often update-golden runs each job, to measure its noise. Empty means 3.
   rebuild:
     description: Build the images even if they are unchanged.
     default: "false"
@@ -115,6 +117,7 @@ runs:
         SLURM_CI_INPUT_SUPERSEDE: ${{ inputs.supersede }}
         SLURM_CI_INPUT_SANDBOX: ${{ inputs.sandbox }}
         SLURM_CI_INPUT_UPDATE_GOLDEN: ${{ inputs.update-golden }}
+        SLURM_CI_INPUT_REPEATS: ${{ inputs.repeats }}
         SLURM_CI_INPUT_REBUILD: ${{ inputs.rebuild }}
         SLURM_CI_INPUT_RUN_ID: ${{ inputs.run-id }}
         SLURM_CI_INPUT_DRY_RUN: ${{ inputs.dry-run }}

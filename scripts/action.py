@@ -42,7 +42,7 @@ SWITCHES = ("detach", "supersede", "sandbox", "update-golden", "rebuild", "dry-r
 SELECTION = ("config", "out", "name", "job", "level")
 STAGES = {
     "plan": (*SELECTION, "rebuild"),
-    "connect": (*SELECTION, "supersede", "update-golden"),
+    "connect": (*SELECTION, "supersede", "update-golden", "repeats"),
     "transfer": SELECTION,
     "build": SELECTION,
     "submit": (*SELECTION, "detach"),
@@ -54,7 +54,7 @@ STAGES = {
 }
 # What the root action's `command` may be.
 WHOLE = {
-    "run": (*SELECTION, "detach", "supersede", "sandbox", "update-golden", "rebuild"),
+    "run": (*SELECTION, "detach", "supersede", "sandbox", "update-golden", "repeats", "rebuild"),
     "attach": ("config", "out", "run-id"),
     "collect": ("config", "out"),
     "cancel": ("config", "run-id"),

@@ -48,6 +48,10 @@ on:
         description: Put this run's values in the artifact's golden/ folder, ready to commit.
         type: boolean
         default: false
+      repeats:
+        description: How often update-golden runs each job, to measure its noise. Empty means 3.
+        type: string
+        default: ""
       rebuild:
         description: Build the images even if they are unchanged.
         type: boolean
@@ -231,6 +235,7 @@ jobs:
           supersede: ${{ inputs.cancel-in-progress }}
           sandbox: ${{ inputs.sandbox }}
           update-golden: ${{ inputs.update-golden }}
+          repeats: ${{ inputs.repeats }}
           rebuild: ${{ inputs.rebuild }}
           aws-role: ${{ inputs.aws-role }}
           aws-region: ${{ inputs.aws-region }}

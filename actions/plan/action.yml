@@ -26,6 +26,8 @@ inputs:
   update-golden:
     description: Write this run's values to the golden files, and to golden/ in the results.
     default: "false"
+  repeats:
+    description: How often update-golden runs each job, to measure its noise. Empty means 3.
   rebuild:
     description: Build the images even if they are unchanged.
     default: "false"
@@ -74,6 +76,7 @@ runs:
         SLURM_CI_INPUT_SUPERSEDE: ${{ inputs.supersede }}
         SLURM_CI_INPUT_SANDBOX: ${{ inputs.sandbox }}
         SLURM_CI_INPUT_UPDATE_GOLDEN: ${{ inputs.update-golden }}
+        SLURM_CI_INPUT_REPEATS: ${{ inputs.repeats }}
         SLURM_CI_INPUT_REBUILD: ${{ inputs.rebuild }}
         SLURM_CI_INPUT_RUNNER_JOBS_ONLY: ${{ inputs.runner-jobs-only }}
         SLURM_CI_INPUT_RUNNER_JOBS_PASSED: ${{ inputs.runner-jobs-passed }}

@@ -1,3 +1,4 @@
+import functools
 import json
 import random
 import re
@@ -322,6 +323,7 @@ def test_256_jobs_fit_the_hourly_allowance_and_trip_no_limit(run):
 
 @pytest.mark.parametrize("count", [1, 3000], ids=["usual", "too-large-for-an-output"])
 def test_a_later_job_posts_the_verdict_of_one_that_outlived_its_token(run, count):
+    run.publisher = functools.partial(run.publisher, GITHUB_RUN_ID="70")
     state = run.stage({}, job(state="running"))
     run.github.expired.add(TOKEN)
     others = [
@@ -333,7 +335,7 @@ def test_a_later_job_posts_the_verdict_of_one_that_outlived_its_token(run, count
     assert "24 hours" in run.warnings[0]
     assert len(outputs["unposted"]) < 128 * 1024
 
-    later = run.project.env(run.pull.trigger(), run.github, LATER_TOKEN)
+    later = run.project.env(run.pull.trigger(), run.github, LATER_TOKEN) | {"GITHUB_RUN_ID": "70"}
     run.github.clock = time.time
     run.github.served.clear()
     leftovers.post(later, "slurm-ci", outputs["unposted"], pytest.fail)

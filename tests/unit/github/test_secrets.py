@@ -38,8 +38,13 @@ class PrivateRepositories(SimpleHTTPRequestHandler):
 
 @pytest.mark.parametrize(
     ("fork", "named", "fetched"),
-    [(False, "library", True), (False, "other", True), (True, "library", True)]
-    + [(True, "other", False), (True, "library/origin.git/../../other", False)],
+    [
+        (False, "library", True),
+        (False, "other", True),
+        (True, "library", True),
+        (True, "other", False),
+        (True, "library/origin.git/../../other", False),
+    ],
 )
 def test_the_checkout_token_reaches_submodules_but_none_that_a_fork_adds(
     project, github, tmp_path, fork, named, fetched
