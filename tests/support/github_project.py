@@ -217,7 +217,9 @@ class Pull:
 
     def remerge(self):
         ref = f"refs/pull/{self.number}/merge"
-        self.merge = self.project.commit(ref, self.files, "Merge", onto=self.base, merge=self.head)
+        self.merge = self.project.commit(
+            ref, self.files, f"Merge {self.head} into {self.base}", onto=self.base, merge=self.head
+        )
 
     def close(self, merge=False):
         self.state = "closed"

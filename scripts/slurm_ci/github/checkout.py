@@ -2,6 +2,7 @@
 
 import base64
 import os
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path, PurePosixPath
 from urllib.parse import urlsplit
@@ -12,6 +13,7 @@ from slurm_ci.github.api import Api, dig, text
 from slurm_ci.github.event import Event
 
 _SYMLINK = "120000"
+_TRIAL_MERGE = re.compile(r"Merge [0-9a-f]{40,} into [0-9a-f]{40,}")
 
 
 def check_out(
@@ -46,14 +48,16 @@ def check_out(
 
 
 def holds_stale_merge(env: Mapping[str, str], repository: Path, event: Event) -> bool:
-    """GitHub makes trial merges in the background, and none on a conflict. Then GITHUB_SHA is
-    the merge of an earlier head."""
+    """GitHub makes trial merges in the background, and none on a conflict, so one can be old."""
     head = event.source.commit
     if not event.source.pr or event.ref == head:
         return False
     git = Git(repository, env)
     if workspace := git.ask("rev-parse", "HEAD"):
-        return workspace == event.ref and head not in _parents(git, event.ref)
+        # A workflow may have checked out `refs/pull/N/merge` by name, or something of its own.
+        subject = git.run("log", "-1", "--format=%s")
+        trial = workspace == event.ref or _TRIAL_MERGE.fullmatch(subject)
+        return bool(trial) and head not in (workspace, *_parents(git, workspace))
     # Without git, actions/checkout downloads an archive.
     merge = Api(env, event.source.repository).get(f"git/commits/{event.ref}")
     return head not in (text(parent, "sha") for parent in dig(merge, "parents") or ())
@@ -73,7 +77,7 @@ def replace_stale_merge(env: Mapping[str, str], repository: Path, event: Event) 
         _switch(git, commit, fork=False)
     except GitFailed as error:
         raise ServiceError(
-            f"GitHub's trial merge {event.ref[:7]} lacks the head {event.source.commit[:7]}, and "
+            f"GitHub's trial merge lacks the head {event.source.commit[:7]}, and "
             f"that cannot be checked out; push again. {error}"
         ) from None
     return commit

@@ -33,9 +33,10 @@ def configure(project):
 def happen(project, github):
     """Gives the plan. Its jobs fail if the tree has `src/broken`, unless they never finish."""
 
-    def run(trigger, finish=True, shallow=True, **env):
+    def run(trigger, finish=True, shallow=True, checked_out=None, **env):
         env = project.env(trigger, github) | env
-        run.workspace = folder = project.workspace(trigger, shallow)
+        folder = project.workspace(replace(trigger, sha=checked_out or trigger.sha), shallow)
+        run.folder = folder
         wishes = planning.Wishes(folder / CONFIG, folder / "out")
         planned = planning.make(wishes, folder, env, pytest.fail)
         plan, gate = planned.plan, planned.gate
@@ -247,6 +248,14 @@ def test_a_stale_trial_merge_is_never_what_is_tested(
     plan = happen(push, shallow=shallow)
     assert plan.tested == (pull.merge if since_then == "remerged" else pull.head)
     assert github.state(pull.head) == "failure"
+
+
+def test_a_stale_merge_that_the_workflow_checked_out_is_replaced_too(project, configure, happen):
+    configure(jobs=SRC)
+    pull = project.open({"src/a": "1"})
+    old = pull.merge
+    assert happen(pull.push({"src/broken": "1"}), checked_out=old).tested == pull.merge
+    assert project.git("rev-parse", "HEAD", cwd=happen.folder) == pull.merge
 
 
 def test_a_run_supersedes_only_older_ones_of_its_own_line():
