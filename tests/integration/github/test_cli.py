@@ -132,3 +132,30 @@ def test_a_fork_leaves_nothing_in_the_caches_that_others_read(lab, tmp_path):
     assert lab.cli(pull.label("ok-to-test"), "run").returncode == 0
     assert lab.cli(lab.project.trigger("schedule"), "run").returncode == 0
     assert (tmp_path / "runs").read_text().split() == [pull.head, pull.base]
+
+
+def test_only_news_supersedes_a_live_run(lab, tmp_path):
+    waits = {"run": f"until [ -e {tmp_path}/go ]; do sleep 0.1; done"}
+    jobs = {"smoke": waits | {"level": "L0"}, "long": {"run": "true", "level": "L1"}}
+    lab.set_up(jobs, levels={"pull-request": "L0", "approved": "L1", "merged": "L0"})
+    merged, pull = lab.project.open({"b": "1"}, branch="done"), lab.project.open({"a": "1"})
+    merged.close(merge=True)
+    old = pull.trigger()
+
+    def run(trigger, **env):
+        return lab.cli(trigger, "run", "--detach", "--supersede", **env)
+
+    run(lab.project.trigger("push"))
+    run(pull.push({"a": "2"}))
+    posted = list(lab.github.statuses)
+    for trigger in (merged.label("ci-level: L1"), pull.review(by="stranger")):
+        done = run(trigger)
+        assert (done.returncode, done.outputs["verdict"]) == (0, "skipped")
+        assert "::error" not in done.stdout
+    assert lab.github.statuses == posted
+    assert "superseded" not in run(old, GITHUB_RUN_ID="1", GITHUB_RUN_ATTEMPT="2").stdout
+    assert run(pull.review()).stdout.count("is superseded") == 2  # The head's run and the re-run.
+    (tmp_path / "go").touch()
+    wait_for(lambda: not queued(lab.sandbox))
+    lab.cli(lab.project.trigger("schedule"), "collect")
+    assert lab.github.state(pull.head) == lab.github.state(merged.merged_as) == "success"

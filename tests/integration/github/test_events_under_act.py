@@ -58,3 +58,11 @@ def test_a_comment_bypasses_everything_without_a_connection(lab):
     assert (outcome.status, ran(outcome), lab.touched_cluster) == (0, [], False)
     assert lab.github.state(pull.head) == "success"
     assert "maintainer bypassed every job" in pull.comments[-1]["body"]
+
+
+def test_a_strangers_approval_goes_through_every_stage_and_changes_nothing(lab):
+    lab.set_up(JOBS, callers=["pull-request.yml"], levels=LEVELS)
+    outcome = lab.workflow(lab.project.open({"a": "1"}).review(by="stranger"))
+    assert (outcome.status, outcome.result()["verdict"]) == (0, "skipped")
+    assert (lab.github.count("POST|PATCH"), lab.touched_cluster) == (0, False)
+    assert "::error" not in outcome.log
