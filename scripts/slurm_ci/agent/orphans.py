@@ -1,7 +1,6 @@
 """Clear up after abandoned runs: cancel their jobs, and remove their secrets."""
 
 import contextlib
-import os
 import re
 import time
 from typing import Dict, List, Set
@@ -100,7 +99,8 @@ class Sweep:
         """Its jobs may be working, it is being created or watched, or a collector owes it."""
         if run.id in self._over or files.exists(run.closed):
             return False
-        if not files.exists(run.lease) and not files.exists(run.stop):
+        # With its folders and no lease, it is being created or closed.
+        if files.exists(run.tasks) and not files.exists(run.lease) and not files.exists(run.stop):
             age = files.now(self._scope.runs) - files.changed(run.path)
             if age < _CREATING_SECONDS:
                 return True
@@ -120,7 +120,9 @@ def _within_lease(run: layout.Run) -> bool:
 
 def _holds_needless_secrets(run: layout.Run) -> bool:
     """A detached run waits for its collector, which needs the secrets to mask the logs."""
-    if not os.path.exists(run.private) or (lease.read(run)[0] or {}).get("detached"):
+    if not files.exists(run.private):  # If its closing was cut short, a tree may have an env-file.
+        return files.exists(run.tasks) and not files.exists(run.closed)
+    if (lease.read(run)[0] or {}).get("detached"):
         return False
     try:
         private = files.read_json(run.private) or {}

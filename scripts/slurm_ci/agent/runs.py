@@ -208,9 +208,9 @@ def close_run(run: layout.Run, keep: List[str], verdict: str, env: Dict[str, str
         for entry in store.entries(run.own.images):
             with contextlib.suppress(PermissionError):  # What remains is reported below.
                 store.remove(entry, env)
+    stuck += layout.remove_all(run.scratch, but=keep)
     drafts = [name for name in files.entries(run.path) if name.startswith(".closed.")]
     stuck += layout.remove_all(run.path, but=[layout.MARKER, "scratch", "closed", *drafts])
-    stuck += layout.remove_all(run.scratch, but=keep)
     if not keep and not stuck:
         return layout.remove_marked(run.path)
     record = {"verdict": verdict, "kept": bool(keep)}
