@@ -8,7 +8,7 @@ from slurm_ci.agent.containers import carry, gpus, mounts, programs
 from slurm_ci.agent.containers.start import Container, Start, job_values, option, task_values
 from slurm_ci.agent.failure import Failure
 
-_PER_GPU = ("SLURM_NTASKS_PER_GPU", "SLURM_NTASKS_PER_TRES")
+PER_GPU = ("SLURM_NTASKS_PER_GPU", "SLURM_NTASKS_PER_TRES")
 
 
 def environment(container: Container, env: Mapping[str, str]) -> Dict[str, str]:
@@ -39,9 +39,9 @@ def pyxis(container: Container, argv: List[str], srun: List[str], env: Mapping[s
         "--container-remap-root" if option(container, "root") else "--no-container-remap-root",
         *(option(container, "options") or []),
     ]
-    if "--ntasks-per-node=1" in srun and any(name in env for name in _PER_GPU):
+    if "--ntasks-per-node=1" in srun and any(name in env for name in PER_GPU):
         # srun refuses that option beside these, which sbatch exports.
-        srun = ["env", *(f"--unset={name}" for name in _PER_GPU), *srun]
+        srun = ["env", *(f"--unset={name}" for name in PER_GPU), *srun]
     return Start([*srun, *options, *inside], dict(_settings(container, env), **carriers))
 
 
