@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from slurm_ci.config.job import Job
+from slurm_ci.pipeline import private_folder
 from slurm_ci.pipeline.blueprint import Blueprint
 from slurm_ci.pipeline.context import Context
 from slurm_ci.pipeline.state import AttemptState
@@ -49,7 +50,7 @@ class Collector:
             remotes = self._offload(remotes)
         self._save(remotes, context.out / "artifacts" / label)
         if job.coverage and not attempt.leg:
-            self._save(self._named_apart(self._coverage()), context.coverage_folder(label))
+            self._save_coverage()
         return whole
 
     def _outputs(self, expected: tuple[int, int], patience: float) -> tuple[Listing, bool]:
@@ -70,13 +71,16 @@ class Collector:
         found.files = [r for r in found.files if posixpath.normpath(r.path) != env_file]
         return found
 
-    def _coverage(self) -> list[Remote]:
-        job = self._blueprint.job
+    def _save_coverage(self) -> None:
+        context, job = self._context, self._blueprint.job
         # Under a launcher, each rank's file has a suffix.
         patterns = job.coverage + tuple(f"{p}.rank*" for p in job.coverage if job.launcher)
         in_output = self._listing(self._blueprint.paths.output, patterns).files
         renamed = [replace(remote, name=f"output/{remote.name}") for remote in in_output]
-        return self._matching(patterns).files + renamed
+        remotes = self._named_apart(self._matching(patterns).files + renamed)
+        if context.private:
+            private_folder.create(context.private)
+        self._save(remotes, context.coverage_folder(self._label), screened=not context.private)
 
     def _listing(self, base: str, patterns: Sequence[str]) -> Listing:
         blueprint = self._blueprint
@@ -111,9 +115,10 @@ class Collector:
             context.note(note)
         return offloaded.left
 
-    def _save(self, remotes: Sequence[Remote], folder: Path) -> None:
+    def _save(self, remotes: Sequence[Remote], folder: Path, screened: bool = True) -> None:
         limit = self._station.site.cluster.max_download
-        masker, strict = self._context.masker, _had_secrets(self._blueprint.job)
+        masker = self._context.masker if screened else None
+        strict = _had_secrets(self._blueprint.job)
         fitting, too_large = downloads.within_limit(remotes, limit)
         staying = dict.fromkeys(too_large, f"past cluster.max-download, {limit:,} bytes a job")
         self._keep(staying)  # First, since a cancelled run may not live to the download's end.
@@ -154,31 +159,3 @@ class Collector:
 def _had_secrets(job: Job) -> bool:
     """Passing `no_proxy` or the like is no reason to send everything through the runner."""
     return bool(job.secrets) or not all(name.lower().endswith("_proxy") for name in job.pass_env)
-
-
-def outputs(
-    context: Context, station: Station, drawn: Blueprint, expected: tuple[int, int], patience: float
-) -> tuple[list[Remote], bool]:
-    found, whole = Collector(context, station, drawn, "")._outputs(expected, patience)
-    return found.files, whole
-
-
-def matching(station: Station, drawn: Blueprint, patterns: Sequence[str]) -> list[Remote]:
-    return Collector(None, station, drawn, "")._matching(patterns).files  # type: ignore[arg-type]
-
-
-def coverage(station: Station, drawn: Blueprint) -> list[Remote]:
-    return Collector(None, station, drawn, "")._coverage()  # type: ignore[arg-type]
-
-
-def offload(
-    context: Context, station: Station, drawn: Blueprint, remotes: list[Remote], folder: str
-) -> list[Remote]:
-    return Collector(context, station, drawn, folder.partition("/")[2])._offload(remotes)
-
-
-def save(context: Context, station: Station, name: str, remotes: list[Remote], to: Path) -> None:
-    fitting, rest = downloads.within_limit(remotes, station.site.cluster.max_download)
-    for remote in rest:
-        context.note(f"{name}: not fetched: {remote.name} (past cluster.max-download)")
-    downloads.fetch_screened(station.link, fitting, to, lambda: Screen(context.masker, False))

@@ -49,6 +49,8 @@ class Context:
     cluster: Station | None = None
     runner: Station | None = None
     store: "Store | None" = None
+    private: Path | None = None
+    """Where coverage data goes if the run has secrets: its paths may hold one, and must stay."""
     keeps_scratch: bool = True
     """False on a sandbox whose files go when the run ends."""
     resend: Callable[[Station], None] | None = None
@@ -91,7 +93,7 @@ class Context:
             self.fetched.add(task.name)
 
     def coverage_folder(self, job: str) -> Path:
-        return self.out / "coverage" / "jobs" / job
+        return (self.private or self.out) / "coverage" / "jobs" / job
 
     def save(self) -> None:
         with self._saving:

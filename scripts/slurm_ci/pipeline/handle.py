@@ -53,7 +53,3 @@ def write(out: Path, handle: Handle) -> None:
         files.write_json(str(out / FILE), dump, 0o600)
     except OSError as error:
         raise SlurmCIError(f"cannot write {out / FILE}: {error.strerror}") from None
-
-
-def clear(out: Path) -> None:
-    pass

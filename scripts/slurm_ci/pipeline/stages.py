@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from slurm_ci.errors import Cancelled, ConfigError, SlurmCIError
 from slurm_ci.github import files as github_files
 from slurm_ci.github.publisher import Publisher
-from slurm_ci.pipeline import outcome, results_folder, secrets, validation
+from slurm_ci.pipeline import outcome, private_folder, results_folder, secrets, validation
 from slurm_ci.pipeline.driver import Driver
 from slurm_ci.pipeline.faults import explained
 from slurm_ci.pipeline.handle import Handle
@@ -66,6 +66,8 @@ class Stages:
         self._hurried = False
         text.hide(secrets.at_hand(handle.plan, env))
         self.driver.context.store = _store(handle, env)
+        if any(task.job.secrets or task.job.pass_env for task in handle.plan.selected):
+            self.driver.context.private = private_folder.of_run(handle.run_id, env)
         self.driver.on_change = lambda: self._publish().update(self.result)
 
     @property
@@ -135,6 +137,9 @@ class Stages:
                 steps.callback(station.link.close)
             steps.callback(self.driver.leave, 0.3 if self._hurried else 30)
             steps.callback(self.driver.remember)
+            state, private = self.driver.state, self.driver.context.private
+            if private and (state.ending or state.checks is not None or self.handle.closed):
+                steps.callback(private_folder.remove, private)
             if self._publisher:
                 self._publisher.close(0.2 if self._hurried else 10)
             if store := self.driver.context.store:

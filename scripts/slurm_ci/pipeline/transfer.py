@@ -42,7 +42,7 @@ def send(link: Link, tree: Tree, shared: bool) -> Sent:
 
 
 def _send(link: Link, tree: Tree, shared: bool) -> Sent:
-    git_entries: list[Entry] = []
+    git_entries = tree.git_entries()
     groups = _grouped(tree.entries) + _grouped(git_entries)
     texts = {}
     for group in groups:

@@ -56,7 +56,12 @@ class Evidence:
             check = self.failed_checks[0]
             return one_line(f"{check.name}: {check.reason or check.verdict}")
         # A job's own coverage check says only that data came back; the run's judges it.
-        notes = [f"{c.name} {c.verdict}" for c in self.job.checks if c.name != "coverage"]
+        notes = [
+            f"{check.name} {check.verdict}"
+            + (f": {check.reason}" if check.name == "golden" and check.reason else "")
+            for check in self.job.checks
+            if check.name != "coverage"
+        ]
         return one_line(", ".join(filter(None, [self.test_count, *notes])))
 
     @property

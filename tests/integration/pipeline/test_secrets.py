@@ -1,7 +1,10 @@
 import contextlib
 import json
+import sys
+import zipfile
 from pathlib import Path
 
+import pytest
 from dotenv import dotenv_values
 
 SECRETS = {
@@ -62,3 +65,67 @@ def test_a_missing_secret_is_named_before_any_connection(project):
     assert ran.status == 2
     assert "missing secret: TOKEN (for job)" in ran.output
     assert not project.root.exists()
+
+
+def test_a_secret_that_is_too_short_to_mask_is_refused(project):
+    ran = project.run({"job": {"run": "true", "secrets": "SEED"}}, env={"SEED": "1"})
+    assert ran.status == 2
+    assert "jobs.job.secrets: SEED is too short" in ran.output and "`env`" in ran.output
+    assert not project.root.exists()
+
+
+@pytest.mark.parametrize("commands", [["run"], ["submit", "monitor", "report", "cleanup"]])
+def test_no_report_puts_a_secret_back_together(project, commands):
+    test = (
+        "import os\ndef test_login():\n    assert os.environ['TOKEN'] == 'x', os.environ['TOKEN']"
+    )
+    run = f"""
+        echo "ValueError: $TOKEN" | grep --color=always 4dor
+        printf 'ci:%s' "$TOKEN" | base64
+        {sys.executable} -m pytest --color=yes --junitxml "$SLURM_CI_OUTPUT/junit.xml"
+    """
+    project.write({"test_it.py": test})
+    project.configure({"job": {"where": "login", "run": run, "secrets": "TOKEN"}})
+    # Only the first stage is given the secret, as in a workflow.
+    calls = [project.call(commands[0], env={"TOKEN": "Tr0ub4dor&3-horse"})]
+    calls += map(project.call, commands[1:])
+    assert "test_login" in (calls[0].out / "summary.md").read_text()
+    for piece in ("Tr0ub", "3-horse", "VHIwdWI0ZG9y"):
+        assert holders(calls[0].out, piece) == set()
+        assert not any(piece in call.output for call in calls)
+
+
+def test_binary_files_arrive_whole_or_are_withheld(project):
+    run = """
+        cd "$SLURM_CI_OUTPUT"
+        echo "$TOKEN" | gzip >log.gz; printf '\\0%s' "$TOKEN" >model.pt
+        seq 9999 >n; python3 -m zipfile -c clean.zip n; rm n
+        printf '\\x28\\xb5\\x2f\\xfd' >a.zst
+        echo 1 >"$TOKEN.json"; echo 2 >"$PEM.json"
+    """
+    job = {"where": "login", "run": run, "secrets": ["TOKEN", "PEM"]}
+    ran = project.run({"job": job}, env={"TOKEN": SECRETS["TOKEN"], "PEM": "another-one"})
+    folder, notes = ran.out / "artifacts/job", " ".join(ran.result["notes"])
+    assert ran.status == 0
+    assert {path.name for path in folder.iterdir()} == {"clean.zip", "***.json", "***~2.json"}
+    assert zipfile.ZipFile(folder / "clean.zip").testzip() is None
+    assert "withheld: model.pt (it holds a secret" in notes and "log.gz (it holds" in notes
+    assert [path.name for path in project.root.glob("*/runs/*/scratch/*/*")] == ["a.zst"]
+    assert holders(project.root, SECRETS["TOKEN"]) == set()
+
+
+def test_checks_judge_the_true_values(project):
+    run = """for s in 1 2 3; do echo "step $s loss $s.1234567"; done"""
+    checks = {"golden": {"file": "golden.json", "regex": r"step (?P<step>\d+) loss (?P<loss>\S+)"}}
+    job = {"where": "login", "run": run, "checks": checks}
+    assert project.run({"job": job}, "--update-golden", "--repeats=1").status == 0
+    ran = project.run({"job": job | {"secrets": "PIN"}}, env={"PIN": "1234567"})
+    assert (ran.status, ran.log("job").split()[-1]) == (0, "3.***")
+
+
+def test_coverage_is_judged_though_a_secret_is_part_of_its_paths(project):
+    job = {"where": "login", "run": f"{sys.executable} -m coverage run a.py", "secrets": "ORG"}
+    project.write({"a.py": "print(1)\n"}).configure({"job": job | {"coverage": ".coverage"}})
+    ran = project.call("run", env={"ORG": "tasks/job"})
+    assert (ran.status, ran.result["checks"][0]["data"]["percent"]) == (0, 100)
+    assert not list((project.folder / "cache").rglob(".coverage"))

@@ -1,12 +1,18 @@
 """What reaches the cluster, and what comes back."""
 
+import itertools
 import os
 import random
 import re
+from pathlib import Path
 
 from tests.support.project import Project
+from tests.support.sandbox import wait_for
 
-LIST = "find . -mindepth 1 ! -type d ! -path './.github/*' -printf '%P %y %m %l\\0' | sort -z"
+LIST = (
+    "find . -mindepth 1 ! -type d ! -path './.github/*' ! -path '*/.git/*' "
+    "-printf '%P %y %m %l\\0' | sort -z"
+)
 
 
 def login(run, **more):
@@ -101,6 +107,94 @@ def test_fetched_files_stay_inside_out_and_within_the_limit(project):
     assert {path.name for path in fetched} == {"alias", "small", "slurm-ci.yml"}
     assert not any(path.is_symlink() for path in fetched)
     assert "big (past cluster.max-download" in " ".join(ran.result["notes"])
+
+
+def test_an_output_above_the_limit_stays_on_the_cluster_until_gc(project):
+    run = 'seq 300000 >"$SLURM_CI_OUTPUT/model.pt"; mkdir ckpt; seq 400000 >ckpt/last.pt'
+    ran = project.run(login(run, artifacts="ckpt"), cluster={"max-download": "1M"})
+    kept = Path(re.search(r"kept on the cluster in (\S+)", ran.result["notes"][0])[1])
+    assert ran.status == 0
+    assert [len((kept / name).read_text().split()) for name in ("model.pt", "ckpt/last.pt")] == [
+        300000,
+        400000,
+    ]
+    project.configure(login("true"), {"keep": "0.001s"}).call("gc")
+    assert project.runs() == []
+
+
+def test_links_into_scratch_are_followed_and_others_are_named(project):
+    run = """
+        mkdir -p "$SLURM_CI_SCRATCH"/{ckpt/step-9,runs}; ln -s "$SLURM_CI_SCRATCH/runs" runs
+        echo 1 >runs/events; cd "$SLURM_CI_SCRATCH/ckpt"; echo 2 >step-9/w; ln -s step-9 latest
+        ln -s . loop; ln -s "$PWD" "$SLURM_CI_DATA" nowhere "$SLURM_CI_OUTPUT"
+    """
+    ran = project.run(login(run, artifacts="runs"))
+    folder = ran.out / "artifacts/job"
+    fetched = {str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()}
+    assert fetched == {"ckpt/step-9/w", "runs/events"}
+    [note] = ran.result["notes"]
+    assert "data (it leads to" in note and "nowhere (a link to nothing)" in note
+
+
+def test_collectors_download_a_jobs_artifacts_once(project, proxy):
+    gate, size = project.folder / "gate", 8_000_000
+    jobs = {
+        "early": {"run": f'head -c {size} /dev/urandom >"$SLURM_CI_OUTPUT/model.pt"; echo saved'},
+        "late": {"run": f"until [ -e {gate} ]; do sleep 0.1; done"},
+    }
+    run_id = project.run(jobs, "--detach").result["run_id"]
+    before, folders = proxy.carried["down"], map(str, itertools.count())
+
+    def collect():
+        folder = project.folder / next(folders)
+        return project.call("collect", "--out", folder, out=folder / run_id)
+
+    wait_for(lambda: collect().verdicts["early"] == "passed")
+    assert collect().result["verdict"] == "pending"
+    gate.touch()
+    while (last := collect()).result["verdict"] == "pending":
+        pass
+    assert (last.result["verdict"], last.log("early")) == ("passed", "saved\n")
+    assert (last.out / "artifacts/early/model.pt").stat().st_size == size
+    assert proxy.carried["down"] - before < 1.5 * size
+
+
+def test_a_long_log_keeps_its_ends_and_is_judged_whole(project):
+    noise = "seq -f 'noise %g' 200000"
+    run = (
+        f"echo first; {noise}; echo step 1 loss $LOSS; echo Xid 79; {noise}; echo last; exit $CODE"
+    )
+    golden = {"file": "golden.json", "regex": r"step (?P<step>\d+) loss (?P<loss>\S+)"}
+
+    def attempt(*arguments, loss=1, code=0):
+        more = {"env": {"LOSS": loss, "CODE": code}, "retry-on": "^Xid", "retries": 1}
+        jobs = login(run, checks={"golden": golden}, **more)
+        return project.run(jobs, *arguments, cluster={"max-log": "100K"})
+
+    ran = attempt("--update-golden", "--repeats=1")
+    log = ran.log("job")
+    assert (ran.status, log[:6], log[-5:]) == (0, "first\n", "last\n")
+    assert len(log) <= 100 << 10 and "Xid" not in log and "left out" in log
+    assert [attempt().status, attempt(loss=2).status] == [0, 1]
+    assert "matches `retry-on`: Xid 79" in attempt(code=1).jobs["job"]["reason"]
+
+
+def test_a_job_knows_its_commit_and_a_new_one_costs_little(project, proxy):
+    noise = random.Random(4)
+    project.write({f"src/{n % 9}/{n}": noise.randbytes(2000) for n in range(500)})
+    project.configure(login("git describe --dirty; git status -s; git diff --stat", artifacts="**"))
+    project.git("add", ".")
+    project.git("commit", "-qm", "first")
+    project.git("tag", "-am", "release", "v1.0")
+    ran = project.run()
+    assert ran.log("job") == "v1.0\n"
+    assert not (ran.out / "artifacts/job/.git").exists()
+    project.write({"src/1/1": "changed"}).git("commit", "-qam", "second")
+    ran = project.write({"src/2/2": "uncommitted"}).run()
+    described, status, *_ = ran.log("job").splitlines()
+    assert (described, status) == (project.git("describe", "--dirty"), " M src/2/2")
+    assert sent(ran) == 2
+    assert int(re.search(r"\(([\d,]+) bytes", ran.output)[1].replace(",", "")) < 40_000
 
 
 def test_a_full_disk_is_a_clear_error_and_spoils_no_cache(project):
