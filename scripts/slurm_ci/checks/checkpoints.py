@@ -17,7 +17,8 @@ def nothing_found(answer: Mapping[str, Any]) -> str | None:
         return None
     return (
         f"{answer['path']} holds no checkpoint; the known layouts are "
-        "torch.distributed.checkpoint, torch.save, safetensors, DeepSpeed and Megatron-LM"
+        "torch.distributed.checkpoint, torch.save, safetensors, Trainer, accelerate, "
+        "DeepSpeed and Megatron-LM"
     )
 
 

@@ -20,7 +20,7 @@ class Job:
 
     def __init__(self, folder, changes, monkeypatch):
         self.folder, self.changes, self.clock = folder, list(changes), 0.0
-        self.over = False
+        self.over, self.writes = False, 0
         monkeypatch.setattr(kill, "time", self)
 
     def monotonic(self):
@@ -31,20 +31,36 @@ class Job:
 
     def wait(self, seconds):
         self.over = not self.changes
+        self._change()
+
+    def hold(self, confirmed):
+        """A change that is marked as racing is made before the job has been frozen."""
+        if self.changes[:1] == ["racing"]:
+            del self.changes[0]
+            self._change()
+        return confirmed()
+
+    def _change(self):
         change = self.changes.pop(0) if self.changes else {}
         if change == "pause":
             self.clock += kill.STILL
+        elif isinstance(change, str):
+            (self.folder / change).mkdir()
         elif isinstance(change, tuple):
             os.rename(*(str(self.folder / name) for name in change))
         else:
             write(self.folder, change)
+            self.writes += 1
+            for name in change:
+                os.utime(str(self.folder / name), (self.writes, self.writes))
 
 
 @pytest.fixture
 def run(tmp_path, monkeypatch):
     def run(mode, *changes):
         folder = tmp_path / "ckpt"
-        fired = kill.wait(mode, str(folder), Job(folder, changes, monkeypatch))
+        job = Job(folder, changes, monkeypatch)
+        fired = kill.wait(mode, str(folder), job, job.hold)
         return kill.record(mode, str(folder), fired)
 
     return run
@@ -59,6 +75,33 @@ def test_after_save_waits_for_every_file_of_the_save(run):
 def test_after_save_fires_in_a_job_that_is_never_still(run):
     left = run("after-save", *save(1), *save(2), *save(3))
     assert (left["fired"], left["whole"]) == ("step-2", ["step-1", "step-2"])
+
+
+@pytest.mark.parametrize("begun", ["step-3", save(3)[0]])
+def test_after_save_lets_the_job_go_on_if_the_next_save_began_before_it_froze(run, begun):
+    left = run("after-save", *save(1), *save(2), "racing", begun, *save(3), *save(4))
+    assert (left["fired"], left["unfinished"]) == ("step-3", [])
+
+
+@pytest.mark.parametrize("name", ["step-{step}/{part}.pt", "{part}-{step}.pt", "{part}.pt"])
+def test_after_save_does_not_fire_between_two_files_of_a_save(run, tmp_path, name):
+    changes = [
+        {name.format(step=step, part=part): archive(step)}
+        for step in (1, 2, 3)
+        for part in ("model", "optimizer")
+    ]
+    run("after-save", *changes)
+    last = tmp_path / "ckpt" / name.format(step=2, part="optimizer")
+    assert last.stat().st_mtime == 4 == max(p.stat().st_mtime for p in tmp_path.rglob("*.pt"))
+
+
+def test_a_folder_that_is_made_long_before_its_save_is_no_save(run):
+    assert run("after-save", *save(1), "step-2", "pause", {})["fired"] == "step-1"
+
+
+def test_during_save_waits_for_another_if_a_save_ended_before_the_job_froze(run):
+    left = run("during-save", *save(1), save(2)[0], "racing", save(2)[1], *save(3))
+    assert (left["fired"], left["mid_save"]) == ("step-3", True)
 
 
 def test_during_save_lets_the_first_save_finish(run):

@@ -210,6 +210,108 @@ def test_shards_that_a_glob_names_are_judged_with_their_index(tmp_path):
     assert "lacks b" in problems(tmp_path / "*.safetensors")
 
 
+def step(folder, number):
+    files = {
+        "model.pt": archive(),
+        f"optimizer-{number}.pt": archive(),
+        "rng/rank0.npy": "x",
+        "rng/rank1.npy": "x",
+        "meta.json": "{}",
+    }
+    return under(folder.format(number), files)
+
+
+@pytest.mark.parametrize(
+    "folder", ["step-{}", "{}", "epoch={0}-step={0}0", "global_step{}", "ckpt_{:06}", "ep1-ba{}"]
+)
+@pytest.mark.parametrize("steps", [(1, 2), (9, 10, 11)])
+def test_a_steps_folder_that_lacks_what_its_siblings_have_is_broken(tmp_path, folder, steps):
+    files = {name: data for number in steps for name, data in step(folder, number).items()}
+    assert problems(write(tmp_path / "whole", files)) == ""
+    for index, lost in enumerate(files):
+        root = write(tmp_path / f"lost{index}", {k: v for k, v in files.items() if k != lost})
+        own, _, name = lost.partition("/")
+        for path in [root, root / "*"] + [root / own] * (folder != "{}"):
+            assert problems(path).startswith(f"{name} is missing, unlike in "), (lost, path)
+            assert problems(path).count("missing") == 1
+
+
+def test_an_empty_step_folder_and_two_that_lack_the_same_are_broken(tmp_path):
+    files = {name: data for number in (1, 2, 3) for name, data in step("step-{}", number).items()}
+    write(tmp_path / "a", {k: v for k, v in files.items() if k.endswith("1.pt") or "opt" not in k})
+    assert problems(tmp_path / "a").count("is missing, unlike in step-1") == 2
+    (write(tmp_path / "b", files) / "step-4").mkdir()
+    assert "meta.json, model.pt, optimizer-4.pt and 2 more are missing" in problems(tmp_path / "b")
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"rank0/model.pt": archive(), "rank0/meta.json": "{}", "rank1/model.pt": archive()},
+        {
+            "step-1/0/model.pt": archive(),
+            "step-1/0/meta.json": "{}",
+            "step-1/1/model.pt": archive(),
+        },
+        {"seed1/a.pt": archive(), "seed1/b.pt": archive(), "seed2/a.pt": archive()},
+        {"model-7b/a.pt": archive(), "model-7b/b.pt": archive(), "model-13b/a.pt": archive()},
+        {"a.pt": archive(), "samples/epoch1/1.txt": "", "samples/epoch2/other.txt": ""},
+        {
+            **step("step-{}", 1),
+            **step("step-{}", 2),
+            "step-1/best.pt": archive(),
+            "step-2/a.log": "",
+        },
+        {
+            **step("s{}", 1),
+            **step("s{}", 2),
+            **step("s{}", 3),
+            "s3/export.safetensors": safetensors(),
+        },
+        {**under("step-1", distributed()), **under("step-2", distributed([(0, 4)]))},
+        {"step-0/model.pt": archive(), "step-5/model.pt": archive(), "step-5/optim.pt": archive()},
+        {**step("11/step-{}", 1), **step("11/step-{}", 2), **step("12/step-{}", 1)},
+        {"checkpoint-1/model.pt": archive(), "checkpoint-1/trainer_state.json": '{"step": 1}'},
+    ],
+)
+def test_folders_that_may_differ_are_whole(tmp_path, files):
+    assert problems(write(tmp_path, files)) == ""
+
+
+def trainer(**arguments):
+    state = Namespace(num_processes=2)
+    return {
+        "model.safetensors": safetensors("a"),
+        "training_args.bin": archive(Namespace(distributed_state=state, **arguments)),
+        "trainer_state.json": '{"best_metric": null, "global_step": 5}',
+    }
+
+
+RANDOM = {f"rng_state_{rank}.pth": archive() for rank in (0, 1)}
+FSDP = {**under("pytorch_model_fsdp_0", distributed()), **under("optimizer_0", distributed())}
+ZERO = {name.replace("step5", "global_step5"): d for name, d in LAYOUTS["deepspeed"].items()}
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        trainer(save_only_model=True),
+        {**trainer(), **RANDOM, **ZERO, "latest": "global_step5"},
+        {**trainer(), **RANDOM, **FSDP, "scheduler.pt": archive()},
+    ],
+)
+def test_the_trainers_other_ways_to_save_are_one_checkpoint_each(tmp_path, files):
+    folder = write(tmp_path / "checkpoint-5", files)
+    assert verify(str(tmp_path))["checkpoints"] == [
+        {"path": str(folder), "layout": "trainer", "problem": None}
+    ]
+    spare = ["training_args.bin"] + ["model.safetensors"] * (len(files) > 3)
+    for name in set(files) - set(spare):
+        (folder / name).unlink()
+        assert problems(tmp_path), name
+        write(folder, files)
+
+
 def test_covering_agrees_with_counting_every_cell():
     chance = random.Random(0)
     verdicts = set()

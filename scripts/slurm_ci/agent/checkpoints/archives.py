@@ -4,7 +4,7 @@ import io
 import os
 import zipfile
 import zlib
-from typing import IO, Any
+from typing import IO, Any, List, Sequence
 
 from slurm_ci.agent.checkpoints import pickles
 from slurm_ci.agent.checkpoints.damage import Damage
@@ -77,3 +77,14 @@ def contents(folder: str, name: str) -> Any:
     except _FAULTS as error:
         raise Damage(f"{name} is damaged: {error}") from None
     return None
+
+
+def storages(folder: str, name: str, keys: Sequence[Any], size: int) -> List[bytes]:
+    """The bytes of those storages, named by their keys in `contents`, that have this size."""
+    wanted = {f"data/{key}" for key in keys}
+    try:
+        with zipfile.ZipFile(os.path.join(folder, name)) as archive:
+            small = (entry for entry in archive.infolist() if entry.file_size == size)
+            return [archive.read(e) for e in small if e.filename.partition("/")[2] in wanted]
+    except _FAULTS as error:
+        raise Damage(f"{name} is damaged: {error}") from None

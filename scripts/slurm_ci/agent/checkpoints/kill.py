@@ -1,15 +1,18 @@
 """Find the moment to kill a job that saves checkpoints, and record what the kill left."""
 
+import collections
 import os
 import re
 import threading
 import time
-from typing import Any, Dict, List, Optional, Set, Tuple
+from typing import Any, Callable, Dict, List, Optional, Set, Tuple
 
-from slurm_ci.agent.checkpoints import verify
+from slurm_ci.agent.checkpoints import siblings, verify
 
 # A save can span several files. One that has been still for this long is taken to be over.
 STILL = 1.0
+# The Trainer's folder shows when it is complete, but a callback may yet add to it.
+_TRAINER_STILL = 0.05
 _POLL = 0.005
 _LOGS = re.compile(r"tfevents|\.(log|out|err|jsonl|csv)$|(^|/)\.nfs")
 _TEMPORARY = re.compile(
@@ -17,30 +20,102 @@ _TEMPORARY = re.compile(
 )
 _RANKS = re.compile(r"(rank|shard|part|node|gpu|state|states|[tpd]p)[-_=]?\d+(_\d+)*|\d+-of-\d+")
 
+_EMPTY_FOLDER = (0, 0)
+
 Listing = Dict[str, Tuple[int, int]]
-"""The size and modification time of each file."""
+"""The size and modification time of each file. A save may begin with an empty folder."""
+Hold = Callable[[Callable[[], bool]], bool]
+"""Freezes the job and asks whether to kill it now. If not, it lets the job go on."""
 
 
-def wait(mode: str, path: str, stop: threading.Event) -> Optional[str]:
-    """Return at the moment to kill, with the checkpoint that is whole ("after-save") or being
-    written ("during-save"). Return None once `stop` is set."""
+def wait(mode: str, path: str, stop: threading.Event, hold: Hold) -> Optional[str]:
+    """Return with the job frozen at the moment to kill, and the checkpoint that is whole
+    ("after-save") or being written ("during-save"). Return None once `stop` is set."""
     watch = _Watch(os.path.normpath(path))
-    saved = False
+    first_save: Optional[Listing] = None
     while not stop.is_set():
         began = time.monotonic()
-        whole = watch.whole
+        whole, before = watch.whole, watch.listing
         changed = watch.look()
-        saved = saved or (bool(whole) and _a_save_is_over(watch, whole, changed))
-        if saved and mode == "after-save" and watch.whole and not watch.unfinished:
-            return max(watch.whole)
-        if saved and mode == "during-save":
-            written = [name for name in changed if name in watch.listing]
-            for unit in sorted(watch.unfinished, reverse=True):
-                if any(_within(name, unit) for name in written):
-                    return unit
+        if first_save is None and whole and _a_save_is_over(watch, whole, changed):
+            first_save = {
+                name: before[name] for name in before if any(_within(name, u) for u in whole)
+            }
+        if first_save is not None:
+            if mode == "after-save":
+                unit = _hold_after_save(watch, first_save, hold)
+            else:
+                unit = _hold_during_save(watch, changed, hold)
+            if unit:
+                return unit
         # Looking must not load a shared file system, however many files there are.
         stop.wait(max(_POLL, 2 * watch.listing_time - (time.monotonic() - began)))
     return None
+
+
+def _hold_after_save(watch: "_Watch", first_save: Listing, hold: Hold) -> Optional[str]:
+    between = _between_saves(watch, first_save, watch.still_for(STILL))
+
+    def confirmed() -> bool:
+        """The next save may have begun while the job was being frozen."""
+        nonlocal between
+        if watch.look():
+            between = _between_saves(watch, first_save, still=False)
+        return between
+
+    if not between:
+        return None
+    if hold(confirmed):
+        return max(watch.whole, key=lambda unit: ([*map(int, _number(watch.root, unit))], unit))
+    watch.changed_at = time.monotonic()  # A frozen job was bound to be still.
+    return None
+
+
+def _hold_during_save(watch: "_Watch", changed: Set[str], hold: Hold) -> Optional[str]:
+    written = [name for name in changed if name in watch.listing]
+    units = [unit for unit in watch.unfinished if any(_within(name, unit) for name in written)]
+
+    def confirmed() -> bool:
+        watch.look()
+        return max(units) in watch.unfinished
+
+    return max(units) if units and hold(confirmed) else None
+
+
+def _between_saves(watch: "_Watch", first_save: Listing, still: bool) -> bool:
+    """Each file may be whole although the save has more to write. The earlier saves tell."""
+    if not watch.whole or watch.torn:
+        return False
+    if still:  # Unless the newest has files and lacks some: an older one may have been pruned.
+        newest = max(watch.listing, key=watch.listing.__getitem__)
+        return not any(_within(newest, unit) for unit in watch.unfinished)
+    return not (
+        watch.unfinished or _half_overwritten(watch.listing, first_save) or _newest_has_fewer(watch)
+    )
+
+
+def _half_overwritten(listing: Listing, first_save: Listing) -> bool:
+    """For saves under the same names: has a file that came later the first time yet to come?"""
+    names = [
+        n for n in first_save if n in listing and not siblings.is_incidental(os.path.basename(n))
+    ]
+    rewritten = [name for name in names if listing[name] != first_save[name]]
+    if not rewritten:
+        return False
+    opening = min(rewritten, key=lambda name: first_save[name][1])
+    later = [name for name in names if first_save[name][1] >= first_save[opening][1]]
+    return any(name not in rewritten or listing[name][1] < listing[opening][1] for name in later)
+
+
+def _newest_has_fewer(watch: "_Watch") -> bool:
+    """For saves side by side, such as model-20.pt and optimizer-20.pt."""
+    files = (
+        unit
+        for unit in watch.whole
+        if os.path.dirname(unit) == watch.root and unit in watch.listing
+    )
+    counts = collections.Counter(int(step) for unit in files for step in _number(watch.root, unit))
+    return bool(counts) and counts[max(counts)] < max(counts.values())
 
 
 def record(mode: str, path: str, fired: Optional[str]) -> Dict[str, Any]:
@@ -56,6 +131,7 @@ def record(mode: str, path: str, fired: Optional[str]) -> Dict[str, Any]:
         "mode": mode,
         "fired": fired and short(fired),
         "mid_save": fired in watch.unfinished,
+        "torn": watch.torn,
         "whole": [short(unit) for unit in watch.whole],
         "unfinished": [f"{short(unit)}: {why}" for unit, why in sorted(watch.unfinished.items())],
     }
@@ -63,7 +139,7 @@ def record(mode: str, path: str, fired: Optional[str]) -> Dict[str, Any]:
 
 def _a_save_is_over(watch: "_Watch", whole: List[str], changed: Set[str]) -> bool:
     """Whether all is still, or the next save has begun. `whole` is from before the change."""
-    if time.monotonic() - watch.changed_at >= STILL:
+    if watch.still_for(_TRAINER_STILL if "trainer" in watch.layouts else STILL):
         return True
     for unit in whole:
         number = _number(watch.root, unit)
@@ -102,8 +178,15 @@ class _Watch:
         self.listing_time = 0.0
         self.changed_at = time.monotonic()
         self.whole: List[str] = []
+        self.layouts: Set[str] = set()
+        """Of those that are whole."""
         self.unfinished: Dict[str, str] = {}
+        self.torn = False
+        """Whether something is unfinished by itself, and not just beside its siblings."""
         self._problems: Dict[verify.Checkpoint, Optional[str]] = {}
+
+    def still_for(self, seconds: float) -> bool:
+        return time.monotonic() - self.changed_at >= seconds
 
     def look(self) -> Set[str]:
         """The files that have come, gone or changed since the last look."""
@@ -121,20 +204,24 @@ class _Watch:
         found = verify.find(self.root) if os.path.exists(self.root) else ()
         for each in (each for each in found if each.layout not in ("pointer", "unreadable")):
             stale = each not in known or any(_within(name, each.path) for name in changed)
-            self._problems[each] = verify.problem(each, deep=False) if stale else known[each]
+            self._problems[each] = (
+                verify.problem(each, deep=False, inferring=False) if stale else known[each]
+            )
         self.unfinished = {}
-        for name in self.listing:
-            temporary = self._temporary(name)
+        for name, facts in self.listing.items():
+            temporary = facts != _EMPTY_FOLDER and self._temporary(name)
             if temporary:
                 self.unfinished[temporary] = "has a temporary name"
-        self.whole = sorted(
-            each.path
-            for each, problem in self._problems.items()
-            if not problem and not self._temporary(each.path)
-        )
+        self.torn = bool(self.unfinished) or any(self._problems.values())
+        problems = {each: why or verify.lacking(each) for each, why in self._problems.items()}
+        whole = [
+            each for each, why in problems.items() if not why and not self._temporary(each.path)
+        ]
+        self.whole = sorted(each.path for each in whole)
+        self.layouts = {each.layout for each in whole}
         for unit in set(self.whole) - set(self.members):
             self.members[unit] = {name for name in self.listing if _within(name, unit)}
-        self.unfinished.update((each.path, why) for each, why in self._problems.items() if why)
+        self.unfinished.update((each.path, why) for each, why in problems.items() if why)
 
     def _temporary(self, name: str) -> Optional[str]:
         """The outermost file or folder, on the way to `name`, that is due to be renamed."""
@@ -146,8 +233,9 @@ class _Watch:
 
 
 def _list(root: str) -> Listing:
-    names = [os.path.join(at, name) for at, _, files in os.walk(root) for name in files] or [root]
-    listing = {}
+    walked = list(os.walk(root))
+    names = [os.path.join(at, name) for at, _, files in walked for name in files] or [root]
+    listing = {at: _EMPTY_FOLDER for at, folders, files in walked[1:] if not folders and not files}
     for name in names:
         try:
             status = os.stat(name)

@@ -81,6 +81,24 @@ def read_json(folder: str, name: str) -> Dict[str, Any]:
         return parse_json(file.read(), name)
 
 
+def check_json(folder: str, name: str) -> None:
+    """One value of any type or, as some callbacks write under such a name, one on each line."""
+    with open(os.path.join(folder, name), "rb") as file:
+        if os.fstat(file.fileno()).st_size > _LARGEST_JSON:
+            return
+        text = file.read().decode("utf-8-sig", "replace")
+    try:
+        try:
+            json.loads(text)
+        except json.JSONDecodeError as error:
+            if error.msg != "Extra data":
+                raise
+            for line in filter(str.strip, text.split("\n")):
+                json.loads(line)
+    except (ValueError, RecursionError) as error:
+        raise Damage(f"{name} is not valid JSON: {error}") from None
+
+
 def _read_index(folder: str, name: str) -> Dict[str, Set[str]]:
     weights = read_json(folder, name).get("weight_map")
     if not isinstance(weights, dict) or not weights:

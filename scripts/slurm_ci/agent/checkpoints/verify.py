@@ -6,28 +6,72 @@ import glob
 import os
 from typing import Any, Dict, Iterable, Iterator, List, NamedTuple, Optional, Set
 
-from slurm_ci.agent.checkpoints import archives, deepspeed, distributed, megatron, shards
-from slurm_ci.agent.checkpoints.damage import Damage
+from slurm_ci.agent.checkpoints import (
+    archives,
+    deepspeed,
+    distributed,
+    huggingface,
+    megatron,
+    shards,
+    siblings,
+)
+from slurm_ci.agent.checkpoints.damage import Damage, absent
 
 VERSION = 1
 _FOLDERS = {"dcp": distributed.check, "deepspeed": deepspeed.check, "megatron": megatron.check}
+_WRAPPERS = {"trainer": huggingface.check_trainer, "accelerate": huggingface.check_accelerate}
+"""Layouts whose folder holds checkpoints of the others, which then count as parts of it."""
 _POINTERS = (deepspeed.POINTER, megatron.POINTER)
 
 
 class Checkpoint(NamedTuple):
     path: str
     layout: str
-    """One of `_FOLDERS`; "safetensors" or "torch" for files; "pointer"; or "unreadable"."""
+    """One of `_FOLDERS` or `_WRAPPERS`; "safetensors" or "torch" for files; "step" for any other
+    step's folder that is incomplete; "pointer"; or "unreadable"."""
+    lack: Optional[siblings.Lack] = None
 
 
 def verify(path: str, deep: bool = True) -> Dict[str, Any]:
     """`path` may be a glob. Unless `deep`, sizes and structure are checked but no checksums."""
-    matches = [path] if os.path.lexists(path) else sorted(glob.glob(path))
+    literal = os.path.lexists(path)
+    matches = [os.path.normpath(each) for each in ([path] if literal else sorted(glob.glob(path)))]
     found = _with_targets(each for match in matches for each in find(match))
+    for parent in sorted({os.path.dirname(match) for match in matches}):
+        found = _beside_siblings(found, parent, matches, bare_numbers=not literal)
     checkpoints = [
         {"path": each.path, "layout": each.layout, "problem": problem(each, deep)} for each in found
     ]
     return {"version": VERSION, "path": path, "exists": bool(matches), "checkpoints": checkpoints}
+
+
+def _beside_siblings(
+    found: List[Checkpoint], parent: str, asked: List[str], bare_numbers: bool
+) -> List[Checkpoint]:
+    """A step's folder that was named by itself is held to its siblings too."""
+    if not any(siblings.is_step(os.path.basename(path), bare_numbers) for path in asked):
+        return found
+    try:
+        names = os.listdir(parent or ".")
+    except OSError:  # A folder may be open to us although its parent is not.
+        return found
+    for family in siblings.families(parent, names, bare_numbers):
+        paths = {os.path.join(parent, name) for name in family}
+        if paths.intersection(asked) and any(any(find(path)) for path in paths):
+            found = _with_lacks(found, parent, family, paths.intersection(asked))
+    return found
+
+
+def _with_lacks(
+    found: List[Checkpoint], folder: str, family: List[str], judged: Set[str]
+) -> List[Checkpoint]:
+    """`judged` are the paths of those in the family that are to be reported."""
+    lacks = {
+        os.path.join(folder, name): lack for name, lack in siblings.compare(folder, family).items()
+    }
+    lacks = {path: lack for path, lack in lacks.items() if path in judged}
+    marked = [each._replace(lack=lacks.pop(each.path, each.lack)) for each in found]
+    return marked + [Checkpoint(path, "step", lack) for path, lack in sorted(lacks.items())]
 
 
 def _with_targets(found: Iterable[Checkpoint]) -> List[Checkpoint]:
@@ -81,25 +125,52 @@ def _search(folder: str, seen: Set[str]) -> Iterator[Checkpoint]:
     except OSError:
         yield Checkpoint(folder, "unreadable")
         return
-    paths = {name: os.path.join(folder, name) for name in names}
     layout = _layout(folder, names)
     if layout:
         yield Checkpoint(folder, layout)
         if layout != "dcp":
             return
+    yield from _within(folder, names, seen)
+
+
+def _within(folder: str, names: List[str], seen: Set[str]) -> Iterator[Checkpoint]:
+    paths = {name: os.path.join(folder, name) for name in names}
     folders = [name for name in names if os.path.isdir(paths[name])]
     files = sorted(set(names) - set(folders))
     yield from (_loose(os.path.join(folder, name)) for name in sorted(shards.group(files)))
+    held: Dict[str, List[Checkpoint]] = collections.OrderedDict()
     # Real folders come first, so that a checkpoint is not reported under a link's name.
     for name in sorted(folders, key=lambda name: os.path.islink(paths[name])):
-        found = list(_search(paths[name], seen))
-        if not found and megatron.ITERATION.fullmatch(name) and not os.path.islink(paths[name]):
-            found = [Checkpoint(paths[name], "megatron")]
-        yield from found
+        held[name] = list(_search(paths[name], seen))
+        if (
+            not held[name]
+            and megatron.ITERATION.fullmatch(name)
+            and not os.path.islink(paths[name])
+        ):
+            held[name] = [Checkpoint(paths[name], "megatron")]
+    found = [each for checkpoints in held.values() for each in checkpoints]
+    # Inside a step's folder, bare numbers are ranks.
+    inside_step = siblings.is_step(os.path.basename(folder), bare_numbers=False)
+    for family in siblings.families(folder, folders, bare_numbers=not inside_step):
+        if any(held[name] for name in family) and not any(
+            _has_steps(held[n], paths[n]) for n in family
+        ):
+            found = _with_lacks(found, folder, family, {paths[name] for name in family})
+    yield from found
     yield from (_pointer(paths[name]) for name in _POINTERS if name in files)
 
 
+def _has_steps(found: List[Checkpoint], folder: str) -> bool:
+    """Whether the folder is a whole run's, with a folder for each of several steps."""
+    names = {os.path.relpath(each.path, folder).split("/")[0] for each in found}
+    return bool(siblings.families(folder, sorted(names), bare_numbers=False))
+
+
 def _layout(folder: str, names: List[str]) -> Optional[str]:
+    if huggingface.is_trainers(folder, names):
+        return "trainer"
+    if huggingface.is_accelerates(names):
+        return "accelerate"
     if megatron.recognise(folder, names):
         return "megatron"
     if deepspeed.recognise(names):
@@ -107,24 +178,51 @@ def _layout(folder: str, names: List[str]) -> Optional[str]:
     return "dcp" if distributed.recognise(names) else None
 
 
-def problem(checkpoint: Checkpoint, deep: bool) -> Optional[str]:
-    """What is wrong with it, or None if it is whole."""
+def problem(checkpoint: Checkpoint, deep: bool, inferring: bool = True) -> Optional[str]:
+    """What is wrong with it, or None if it is whole.
+
+    Unless `inferring`, what its siblings or its own state suggest that it lacks does not count.
+    """
+    own = _own_problem(checkpoint, deep, inferring)
+    return own or (lacking(checkpoint) if inferring else None)
+
+
+def lacking(checkpoint: Checkpoint) -> Optional[str]:
+    lack = checkpoint.lack
+    return f"{absent(lack.names)}, unlike in {lack.sibling}" if lack else None
+
+
+def _own_problem(checkpoint: Checkpoint, deep: bool, inferring: bool) -> Optional[str]:
     folder, name = os.path.split(checkpoint.path)
     try:
         if checkpoint.layout in _FOLDERS:
             _FOLDERS[checkpoint.layout](checkpoint.path, deep)
+        elif checkpoint.layout in _WRAPPERS:
+            _check_parts(checkpoint.path, deep, inferring)
+            _WRAPPERS[checkpoint.layout](checkpoint.path, deep)
+            if checkpoint.layout == "accelerate" and inferring:
+                huggingface.check_accelerates_promises(checkpoint.path)
         elif checkpoint.layout == "pointer":
             _follow(folder, name)
         elif checkpoint.layout == "unreadable":
             os.listdir(checkpoint.path)
             raise Damage("it changed while it was being read")
-        else:
+        elif checkpoint.layout != "step":
             shards.check(folder, name, deep)
     except Damage as damage:
         return str(damage)
     except OSError as error:
         return f"cannot read {os.path.basename(error.filename or name)}: {error.strerror or error}"
     return None
+
+
+def _check_parts(folder: str, deep: bool, inferring: bool) -> None:
+    for part in _within(folder, sorted(os.listdir(folder)), {os.path.realpath(folder)}):
+        why = problem(part, deep, inferring)
+        if why:
+            place = part.path if os.path.isdir(part.path) else os.path.dirname(part.path)
+            inner = os.path.relpath(place, folder)
+            raise Damage(why if inner == "." else f"in {inner}, {why}")
 
 
 def _follow(folder: str, name: str) -> List[Checkpoint]:

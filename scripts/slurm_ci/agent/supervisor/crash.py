@@ -3,10 +3,15 @@
 import re
 import signal
 import threading
-from typing import Any, Dict, Optional
+import time
+from typing import Any, Callable, Dict, List, Optional
 
 from slurm_ci.agent import commands
 from slurm_ci.agent.supervisor import processes
+
+_FREEZE_SECONDS = 2.0
+_OTHER_NODES_SECONDS = 0.2
+"""scancel returns before its signal has reached the nodes."""
 
 
 class Crash:
@@ -15,6 +20,7 @@ class Crash:
         self._when = when
         self._job = job
         self._env = commands.for_queries(env)
+        self._one_node = job == "0" or env.get("SLURM_JOB_NUM_NODES") == "1"
         self._fired: Optional[str] = None
         self._over = threading.Event()
         self._thread = threading.Thread(target=self._wait, daemon=True)
@@ -35,16 +41,51 @@ class Crash:
     def _wait(self) -> None:
         from slurm_ci.agent.checkpoints import kill
 
-        moment = kill.wait(self._when["mode"], self._when["path"], self._over)
-        if moment is None or self._over.is_set():
+        self._fired = kill.wait(self._when["mode"], self._when["path"], self._over, self._hold)
+        if self._fired is None:
             return
-        self._fired = moment
-        # SIGKILL, so that no handler can finish the save. Ranks here are frozen at once, while
-        # Slurm reaches those on other nodes.
-        processes.send(processes.of_attempt(self._folder), signal.SIGSTOP)
-        if self._job != "0":
-            argv = ["squeue", "--noheader", "--steps", "--jobs", self._job, "--format=%i"]
-            steps = re.findall(r"^\S+\.\d+$", commands.run(argv, self._env, 10)["out"], re.M)
-            if steps:
-                commands.run(["scancel", "--signal=KILL", *steps], self._env, 10)
+        # SIGKILL, so that no handler can finish the save.
+        self._signal_steps(self._steps(), "KILL")
         processes.end(lambda: processes.of_attempt(self._folder), grace=0)
+
+    def _hold(self, confirmed: Callable[[], bool]) -> bool:
+        """A kill takes longer to land than a small save to begin or end. So the job is frozen
+        first, and goes on if the moment has passed. Ranks here are reached at once."""
+        frozen, steps = self._freeze(), []
+        right = bool(frozen) and not self._over.is_set() and confirmed()
+        if right and not self._one_node:
+            steps = self._steps()
+            self._signal_steps(steps, "STOP")
+            time.sleep(_OTHER_NODES_SECONDS)
+            right = confirmed()
+        if not right:
+            self._signal_steps(steps, "CONT")
+            processes.send(frozen, signal.SIGCONT)
+        return right
+
+    def _freeze(self) -> List[int]:
+        """Returns once the job's processes on this node have stopped, and so ended their writes."""
+        deadline = time.monotonic() + _FREEZE_SECONDS
+        frozen: List[int] = []
+        while time.monotonic() < deadline:
+            running = [pid for pid in processes.of_attempt(self._folder) if not _is_stopped(pid)]
+            if not running:
+                break
+            processes.send(running, signal.SIGSTOP)
+            frozen += running
+        return sorted(set(frozen))
+
+    def _steps(self) -> List[str]:
+        if self._job == "0":
+            return []
+        argv = ["squeue", "--noheader", "--steps", "--jobs", self._job, "--format=%i"]
+        return re.findall(r"^\S+\.\d+$", commands.run(argv, self._env, 10)["out"], re.M)
+
+    def _signal_steps(self, steps: List[str], name: str) -> None:
+        if steps:
+            commands.run(["scancel", f"--signal={name}", *steps], self._env, 10)
+
+
+def _is_stopped(pid: int) -> bool:
+    state = processes.read(pid, "stat").rpartition(b")")[2].split()[:1]
+    return state in ([], [b"T"], [b"t"], [b"Z"])

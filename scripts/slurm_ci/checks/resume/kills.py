@@ -5,7 +5,7 @@ from typing import Any
 
 from slurm_ci.checks.resume.runs import Unproven
 from slurm_ci.config.resume import Mode, Resume
-from slurm_ci.result import CheckResult, Finding
+from slurm_ci.result import CheckResult, Finding, Verdict
 
 
 def require_landed(settings: Resume, kill: Mapping[str, Any]) -> None:
@@ -26,6 +26,11 @@ def require_landed(settings: Resume, kill: Mapping[str, Any]) -> None:
 
 def with_leftovers(result: CheckResult, kill: Mapping[str, Any]) -> CheckResult:
     torn = "; ".join(kill.get("unfinished", [])[:3])
+    if kill.get("mode") == Mode.AFTER_SAVE and kill.get("torn"):
+        cause = f"the kill landed in a later save ({torn}), so nothing is proved; save less often"
+        findings = (Finding(message=cause), *result.findings)
+        changes = {"verdict": Verdict.ERROR, "reason": cause, "findings": findings}
+        return result.model_copy(update=changes)
     if kill.get("whole"):
         note = f"the kill left {', '.join(kill['whole'][-3:])} whole" + (torn and f", and {torn}")
         return result.model_copy(update={"findings": (*result.findings, Finding(message=note))})

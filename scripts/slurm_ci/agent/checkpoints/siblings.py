@@ -1,0 +1,105 @@
+"""Whatever the layout, the folders of one job's steps hold the same files."""
+
+import collections
+import os
+import re
+from typing import Dict, List, NamedTuple, Sequence, Tuple
+
+_NUMBER = re.compile(r"[0-9a-f]{16,}|\d+(?:\.\d+)?")
+_STEP = re.compile(
+    r"(steps?|iter(ation)?s?|epochs?|ckpts?|checkpoints?|chkpts?|snapshots?|saves?|updates?"
+    r"|(?<![a-z])(it|ep|e|s|ba|batch|ck|cp|gs|chk|model|state|tokens|samples))"
+    r"[-_=. ]?\d+(?![\dbm])",
+    re.IGNORECASE,
+)
+# What a job leaves beside its state, at some steps and not at others.
+_INCIDENTAL = re.compile(
+    r"tfevents|\.(log|out|err|md|png|jpe?g|gif|mp4|wav|html|lock|pyc)$|(^|/)\.(nfs|DS_Store)"
+    r"|(?<![a-z])(best|final|eval|evaluation|results|predictions)(?![a-z])",
+    re.IGNORECASE,
+)
+# Their own layouts count these, and a job may resume on another number of ranks.
+_COUNTED = re.compile(r"\.distcp$|\.metadata$|mp_rank_|-of-\d")
+# So does the Trainer's, whose names for one rank and for several differ.
+_RANDOM = re.compile(r"rng_state(_\d+)?\.pth")
+_TRAINERS = {"training_args.bin", "trainer_state.json"}
+_STATE = (".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".pkl", ".npz", ".npy", ".msgpack")
+
+Files = Dict[str, List[str]]
+"""A folder's files, by their names with the numbers left out."""
+
+
+class Lack(NamedTuple):
+    names: Tuple[str, ...]
+    sibling: str
+    """One that has the first of them."""
+
+
+def shape(name: str) -> str:
+    return _NUMBER.sub("#", name)
+
+
+def is_incidental(name: str) -> bool:
+    return bool(_INCIDENTAL.search(name))
+
+
+def is_step(name: str, bare_numbers: bool) -> bool:
+    """A bare number may as well be a rank's or a job's, unless it is padded with zeros."""
+    if name.isdecimal():
+        return bare_numbers or (len(name) > 3 and name.startswith("0"))
+    return bool(_STEP.search(name))
+
+
+def families(folder: str, names: Sequence[str], bare_numbers: bool) -> List[List[str]]:
+    """The steps' folders among `names`, in order. Those of a family differ only in numbers."""
+    found: Dict[str, List[str]] = {}
+    for name in names:
+        path = os.path.join(folder, name)
+        if is_step(name, bare_numbers) and os.path.isdir(path) and not os.path.islink(path):
+            found.setdefault(shape(name), []).append(name)
+    return [sorted(family, key=_numbers) for family in found.values() if len(family) > 1]
+
+
+def _numbers(name: str) -> List[int]:
+    return [int(digits) for digits in re.findall(r"\d+", name)]
+
+
+def compare(folder: str, family: Sequence[str]) -> Dict[str, Lack]:
+    """What each folder lacks: a file that most of the others have, or state that an earlier has."""
+    held = [_files(os.path.join(folder, name)) for name in family]
+    lacks: Dict[str, Lack] = {}
+    for kind in sorted({kind for files in held for kind in files}):
+        counts = [len(files.get(kind, ())) for files in held]
+        ranked = sorted(counts, reverse=True)
+        # For a folder that has fewer than this, more than half of the others have as many.
+        usual = ranked[(len(family) - 1) // 2]
+        earlier = 0
+        for name, files, count in zip(family, held, counts):
+            wanted = max(usual, earlier if kind.endswith(_STATE) else 0)
+            earlier = max(earlier, count)
+            if count >= wanted or (count and _COUNTED.search(kind.replace("#", "0"))):
+                continue
+            if files and not any(_numbers(name)) and "optim" in kind:
+                continue  # Before the first step, an optimizer has no state.
+            other = counts.index(wanted)
+            names = _unmatched(held[other][kind], family[other], files.get(kind, []), name)
+            known = lacks.get(name, Lack((), family[other]))
+            lacks[name] = known._replace(names=known.names + tuple(names))
+    return lacks
+
+
+def _unmatched(theirs: List[str], their_folder: str, ours: List[str], our_folder: str) -> List[str]:
+    """The names that ours would have. A file's name may repeat its folder's step."""
+    if not set(theirs) & set(ours):
+        steps = dict(zip(_NUMBER.findall(their_folder), _NUMBER.findall(our_folder)))
+        theirs = [_NUMBER.sub(lambda m: steps.get(m.group(), m.group()), name) for name in theirs]
+    return sorted(set(theirs) - set(ours))
+
+
+def _files(folder: str) -> Files:
+    files: Files = collections.defaultdict(list)
+    for at, _, names in os.walk(folder):
+        for name in (os.path.relpath(os.path.join(at, name), folder) for name in names):
+            if not is_incidental(name) and not (_RANDOM.fullmatch(name) and _TRAINERS & set(names)):
+                files[shape(name)].append(name)
+    return dict(files)
