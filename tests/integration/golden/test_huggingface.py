@@ -39,7 +39,7 @@ def broken(path):
 def test_each_file_that_a_resume_needs_is_missed(tmp_path, layout, ranks, releases):
     job = [JOBS / f"stock_{layout}.py", tmp_path / "out", "4"]
     command = torchrun(ranks, *job) if ranks > 1 else [sys.executable, *job]
-    subprocess.run(command, env=os.environ | environment(releases), check=True)
+    subprocess.run(list(map(str, command)), env=os.environ | environment(releases), check=True)
     found = verify(str(tmp_path / "out"))["checkpoints"]
     assert broken(tmp_path / "out") == []
     _, last = (Path(each["path"]) for each in found if each["layout"] == layout)

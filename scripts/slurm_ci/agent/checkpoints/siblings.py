@@ -92,6 +92,9 @@ def _unmatched(theirs: List[str], their_folder: str, ours: List[str], our_folder
     """The names that ours would have. A file's name may repeat its folder's step."""
     if not set(theirs) & set(ours):
         steps = dict(zip(_NUMBER.findall(their_folder), _NUMBER.findall(our_folder)))
+        steps.update(
+            {old.lstrip("0"): new.lstrip("0") for old, new in steps.items() if old[0] == "0"}
+        )
         theirs = [_NUMBER.sub(lambda m: steps.get(m.group(), m.group()), name) for name in theirs]
     return sorted(set(theirs) - set(ours))
 

@@ -81,16 +81,18 @@ def other_arithmetic(
     usual = max(_FLOAT32, noise.safety * noise.step if noise.first else 0)
     if gaps and usual < gaps[0] <= (_BFLOAT16 if same_gpu else math.inf):
         return "its first value differs"
-    if noise.step or not any(gaps[: _OPENING // 2]):
+    if not any(gaps[:WINDOW]):
         return ""
-    if max(gaps) <= 10 * _FLOAT32:
+    if not noise.step and max(gaps) <= 10 * _FLOAT32:
         return "its first values differ in their last digits"
     # A log of few digits may hide the first difference. Rounding errs to both sides, by turns.
     digits, first = Digits.of(expected[step] for step in steps), expected[steps[0]]
-    hidden = digits is not None and digits.unit(first) > _FLOAT32 * abs(first)
-    above = [actual[step] > expected[step] for step in steps if actual[step] != expected[step]]
+    hidden = digits is not None and digits.unit(first) > _FLOAT32 * abs(first) and not noise.first
+    above = [
+        actual[step] > expected[step] for step in steps[:WINDOW] if actual[step] != expected[step]
+    ]
     turns = sum(one != following for one, following in itertools.pairwise(above))
-    if hidden and turns >= 3 and max(gaps) <= 2 * _BFLOAT16:
+    if hidden and turns >= 2 and max(gaps[:WINDOW]) <= 2 * _BFLOAT16:
         return "its first values scatter as rounding makes them"
     return ""
 
