@@ -10,9 +10,11 @@ LOCK := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --genera
 	--custom-compile-command "make lock" pyproject.toml
 ENV := .venv/installed
 TORCH := .venv/torch-installed
+LOWEST ?= .tools/lowest
+LOWEST_PIP := $(BIN)/uv pip install --quiet --python $(LOWEST)/bin/python
 
 .PHONY: help demo test setup fix lint unit agent integration slow test-training test-races
-.PHONY: examples chaos bench lock releases example-inputs
+.PHONY: examples chaos lowest bench lock releases example-inputs
 .NOTPARALLEL:
 
 help: ## List these targets
@@ -68,6 +70,16 @@ examples: setup example-inputs ## Of those, only the example pipelines under act
 chaos: $(ENV) ## Run seeded fault schedules against real daemons, and audit the promises
 	$(BIN)/python -c 'from slurm_ci.sandbox.programs import locate; locate(); locate(True)'
 	$(BIN)/python tests/support/namespace.py $(BIN)/python -m tests.chaos $(ARGS)
+
+# The race check's tests need torch, and the references are those that the locked versions generate.
+lowest: setup ## Run tests on the lowest version of each dependency that pyproject.toml allows
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(LOWEST)
+	$(BIN)/uv pip compile --quiet --python $(LOWEST)/bin/python --resolution lowest-direct \
+		--only-binary :all: pyproject.toml > $(LOWEST)/lowest.txt
+	$(LOWEST_PIP) --requirements $(LOWEST)/lowest.txt --group dev --editable .
+	$(LOWEST)/bin/pytest -m "not slow" --ignore tests/unit/races \
+		--deselect tests/unit/docs/test_references.py::test_the_generated_files_are_current \
+		tests/unit tests/integration/storage tests/integration/pipeline/test_connecting.py
 
 bench: setup ## Run every benchmark; fail if one misses its target
 	@failed=0; for file in $$(grep -l '^if __name__' benchmarks/*.py); do \
