@@ -2,11 +2,22 @@
 
 import re
 from dataclasses import dataclass
+from enum import StrEnum
 
 from slurm_ci.github.api import Api, dig, text
 
 MOST_COMMITS = 30
 """How far back to look for a pass; each commit costs a request."""
+
+
+class Extent(StrEnum):
+    """How much of what a pull request needs was in the run."""
+
+    WHOLE = "whole"
+    PARTIAL = "partial"
+    """An approval would run more."""
+    UNAPPROVED = "unapproved"
+    """Nothing, as a fork's gate was shut."""
 
 
 @dataclass(frozen=True)
@@ -23,15 +34,12 @@ class Shown:
         return int(found[1]) if found else None
 
     @property
-    def partial(self) -> bool:
-        """Whether an approval would run more than that run did."""
-        return bool(re.search(r"#pr-\d+-partial-", self.url))
+    def extent(self) -> Extent:
+        return next((one for one in Extent if f"#pr-{self.pr}-{one}-" in self.url), Extent.WHOLE)
 
 
-def fragment(pr: int | None, partial: bool, stamp: str) -> str:
-    if pr is None:
-        return f"#{stamp}"
-    return f"#pr-{pr}-partial-{stamp}" if partial else f"#pr-{pr}-{stamp}"
+def fragment(pr: int | None, extent: Extent, stamp: str) -> str:
+    return f"#{stamp}" if pr is None else f"#pr-{pr}-{extent}-{stamp}"
 
 
 def shown(api: Api, commit: str, context: str) -> Shown | None:

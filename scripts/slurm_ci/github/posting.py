@@ -30,6 +30,7 @@ class Post:
     clock: Callable[[], float]
     awaiting: tuple[str, ...] = ()
     """The jobs that only an approval will run."""
+    fork: bool = False
 
     @functools.cached_property
     def digest(self) -> str:

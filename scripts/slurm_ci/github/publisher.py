@@ -127,6 +127,7 @@ class Publisher:
                 started=self._state["started"],
                 clock=self._clock,
                 awaiting=tuple(self._state.get("awaiting", ())),
+                fork=self._state.get("fork", False),
             )
             self._deadline = deadline
             if final:
@@ -233,9 +234,11 @@ def _begin(env: Mapping[str, str], now: float, plan: Plan | None) -> State:
         "version": VERSION,
         "enabled": True,
         "event": event,
-        "started": int(now * 1000),
+        # Of two runs, the one that asked GitHub later knows of more approvals and labels.
+        "started": int((plan.decided if plan and plan.decided else now) * 1000),
         "url": run_url(env),
         "awaiting": list(plan.awaiting) if plan else [],
+        "fork": bool(plan and plan.fork),
     }
 
 

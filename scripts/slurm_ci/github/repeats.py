@@ -24,6 +24,6 @@ def needless(env: Mapping[str, str], api: Api, event: Event, name: str) -> str:
         return f"{commit} has a status, and {event.sender} has no write access to run it again"
     if event.review and event.review != "approved":
         return "a review that does not approve changes nothing that runs"
-    if event.review and not status.partial and status.state != "error":
+    if event.review and status.extent is history.Extent.WHOLE and status.state != "error":
         return f"an approval adds no job to the run that {commit} has"
     return ""

@@ -6,6 +6,7 @@ from functools import partial
 
 from slurm_ci.github import history
 from slurm_ci.github.api import text
+from slurm_ci.github.history import Extent
 from slurm_ci.github.posting import Post, State, Step
 from slurm_ci.result import Result, Verdict
 
@@ -42,27 +43,33 @@ class CommitStatus:
         source = post.result.source
         shown = history.shown(post.api, source.commit, post.title)
         if shown is None or _may_replace(post, state, shown):
-            # With no jobs, a gate was shut.
-            unfinished = bool(post.awaiting) or not post.result.jobs
             body = {
                 "state": state,
                 "context": post.title,
                 "description": description,
-                "target_url": post.url + history.fragment(source.pr, unfinished, post.stamp),
+                "target_url": post.url + history.fragment(source.pr, _extent(post), post.stamp),
             }
             post.api.send("POST", f"statuses/{source.commit}", body)
         self._state["status"] = [state, description]
 
 
+def _extent(post: Post) -> Extent:
+    if post.result.jobs:
+        return Extent.PARTIAL if post.awaiting else Extent.WHOLE
+    return Extent.UNAPPROVED if post.fork else Extent.PARTIAL
+
+
 def _may_replace(post: Post, state: str, shown: history.Shown) -> bool:
     source = post.result.source
-    # One commit can be both a merge and the head of a pull request, whose status is required.
-    if source.pr is None and shown.pr is not None:
+    # A commit has one status, yet can be a merge and the head of several pull requests at once.
+    if shown.pr != source.pr:
+        # Anyone can open a pull request for any commit.
+        if _extent(post) is Extent.UNAPPROVED:
+            return False
+        if shown.pr is None or shown.extent is Extent.UNAPPROVED or state == "failure":
+            return True
         pull = post.api.get(f"pulls/{shown.pr}")
-        required = text(pull, "state") == "open" and text(pull, "head.sha") == source.commit
-        return not required or state == "failure"
-    if source.pr is not None and shown.pr is None:
-        return True
+        return text(pull, "state") != "open" or text(pull, "head.sha") != source.commit
     # Another collector may have finished this run already.
     finished = shown.url.endswith(post.stamp) and shown.state != "pending"
     return not post.is_behind(shown.url) and not (finished and state == "pending")

@@ -2,6 +2,7 @@
 
 import os
 import re
+import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -69,6 +70,7 @@ def make(
         trusted = load.load(wishes.config)
     pushed = happened.kind is event.Kind.PUSH
     happened = event.with_merged_branches(happened, trusted.settings.merged_branches)
+    asked = time.time() if event.on_github(env) else 0
     decided = decision.decide(
         *(env, repository, happened, trusted.settings),
         name=wishes.name,
@@ -86,6 +88,7 @@ def make(
         tested=happened.ref,
         since=happened.since or happened.source.base_commit,
         fork=happened.fork,
+        decided=asked,
         merge=pushed and happened.kind is event.Kind.MERGED,
         notes=(*notes, *decided.notes),
     )

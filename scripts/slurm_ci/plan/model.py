@@ -42,6 +42,8 @@ class Plan(Frozen):
     since: str = ""
     """Where the change starts."""
     fork: bool = False
+    decided: float = 0
+    """When GitHub was asked what should run; 0 elsewhere."""
     merge: bool = False
     """Whether the commit was pushed to one of `merged-branches`."""
     awaiting: tuple[str, ...] = ()

@@ -33,7 +33,7 @@ def configure(project):
 def happen(project, github):
     """Gives the plan. Its jobs fail if the tree has `src/broken`, unless they never finish."""
 
-    def run(trigger, finish=True, shallow=True, checked_out=None, **env):
+    def run(trigger, finish=True, shallow=True, checked_out=None, meanwhile=None, **env):
         env = project.env(trigger, github) | env
         folder = project.workspace(replace(trigger, sha=checked_out or trigger.sha), shallow)
         run.folder = folder
@@ -52,6 +52,8 @@ def happen(project, github):
             source=plan.source,
             jobs=jobs,
         )
+        if meanwhile:
+            meanwhile()
         publisher = Publisher(env, {}, warn=pytest.fail, plan=plan)
         if finish:
             publisher.finish(result, folder / "out")
@@ -225,6 +227,47 @@ def test_a_merge_does_not_answer_for_a_pull_request_of_the_same_commit(
     for trigger in (push, pull.trigger()) if merge_first else (pull.trigger(), push):
         happen(trigger)
     assert github.state(pull.head) == "pending"
+
+
+def copy_of(pull, **options):
+    """Another pull request with the same head."""
+    copy = pull.project.open(pull.files, branch="copy", **options)
+    copy.head = pull.head
+    copy.remerge()
+    return copy
+
+
+@pytest.mark.parametrize("copy_first", [False, True])
+def test_an_unapproved_copy_of_a_pull_request_does_not_fail_it(
+    project, github, configure, happen, copy_first
+):
+    configure(jobs=SRC)
+    pull = project.open({"src/a": "1"})
+    triggers = [pull.trigger(), copy_of(pull, fork=True).trigger("opened", by="stranger")]
+    for trigger in reversed(triggers) if copy_first else triggers:
+        happen(trigger)
+    assert github.state(pull.head) == "success"
+
+
+def test_a_bypassed_copy_does_not_pass_an_open_pull_request(project, github, configure, happen):
+    configure(jobs=SRC)
+    pull = project.open({"src/broken": "1"})
+    happen(pull.trigger())
+    bypass = copy_of(pull).label("skip-ci: all")
+    happen(bypass)
+    assert github.state(pull.head) == "failure"
+    pull.close()
+    happen(bypass)
+    assert github.state(pull.head) == "success"
+
+
+def test_a_run_planned_before_the_approval_yields_even_if_it_posts_last(
+    project, github, configure, happen
+):
+    configure(**LEVELLED)
+    pull = project.open({"src/a": "1"})
+    happen(pull.trigger(), meanwhile=lambda: happen(pull.review()))
+    assert github.state(pull.head) == "success"
 
 
 def test_a_branch_cannot_be_excluded_from_the_merged_ones(configure, happen):
