@@ -16,7 +16,7 @@ concurrency:
 jobs:
   test:
     runs-on: ubuntu-24.04
-    timeout-minutes: 60
+    timeout-minutes: 75
     strategy:
       fail-fast: false
       matrix:
@@ -31,3 +31,6 @@ jobs:
       # As root, because the container tests start their own Docker daemon.
       - name: Lint and test
         run: sudo env "PATH=$PATH" CI=true make test
+      - name: Test the lowest dependency versions
+        if: matrix.python == '3.11'
+        run: sudo env "PATH=$PATH" CI=true make lowest
