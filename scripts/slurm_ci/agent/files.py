@@ -132,6 +132,17 @@ def exists(path: str) -> bool:
 
 
 @retried
+def make_folders(path: str, mode: int = 0o777) -> None:
+    """Only the last gets `mode`. Unlike `os.makedirs`, this never reports EIO as "File exists"."""
+    if not exists(path):
+        make_folders(os.path.dirname(os.path.abspath(path)))
+        with contextlib.suppress(FileExistsError):
+            os.mkdir(path, mode)
+    if not stat.S_ISDIR(os.stat(path).st_mode):
+        raise NotADirectoryError(errno.ENOTDIR, os.strerror(errno.ENOTDIR), path)
+
+
+@retried
 def changed(*paths: str) -> float:
     """When the last of these was changed; 0 if there is none."""
     times = [0.0]

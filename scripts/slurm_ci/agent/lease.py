@@ -99,14 +99,16 @@ class Watch:
     def outlast(self, work: Callable[[], T]) -> T:
         """Repeat `work` while the disk is full or failing, for as long as the lease holds."""
         deadline = time.monotonic() + min(_allowance(self._terms), _LONGEST_OUTAGE_SECONDS)
+        first = True
         while True:
             try:
                 return work()
             except OSError as error:
-                passes = error.errno in files.FULL + files.TRANSIENT
+                # Any first error may be a failed look in disguise, as from `os.makedirs`.
+                passes, first = first or error.errno in files.FULL + files.TRANSIENT, False
                 if not passes or time.monotonic() > deadline or self.ended():
                     raise
-            time.sleep(min(self.period, 1.0))
+            time.sleep(min(self.period, 0.5))
 
     def _update(self) -> None:
         first = self._terms is _UNKNOWN_TERMS

@@ -81,7 +81,13 @@ class Server:
         self._session.connection = request["connection"]
         importlib.import_module("slurm_ci.agent." + request["op"].partition(".")[0])
         arguments = dict(request["args"], data=data) if request["data"] else request["args"]
-        value = OPERATIONS[request["op"]](self._session, **arguments)
+        operation = OPERATIONS[request["op"]]
+        try:
+            value = operation(self._session, **arguments)
+        except (FileExistsError, FileNotFoundError):
+            # Either may be one failed look in disguise: `os.makedirs` turns EIO into the first.
+            self._session.sent_marks = set()
+            value = operation(self._session, **arguments)
         return value if isinstance(value, Reply) else Reply(value, b"")
 
     def _explain(self, operation: str, error: BaseException) -> Failure:

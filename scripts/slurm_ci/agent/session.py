@@ -97,8 +97,7 @@ def start(
     if again and not files.exists(folder):  # A login node that has just booted has yet to mount it.
         raise Failure(f"{folder} is no longer there; is its file system mounted?", "transient")
     try:
-        os.makedirs(os.path.dirname(os.path.dirname(folder)), exist_ok=True)
-        os.makedirs(os.path.dirname(folder), 0o700, exist_ok=True)
+        files.make_folders(os.path.dirname(folder), 0o700)
         layout.make_scope(folder)
     except (PermissionError, FileExistsError, NotADirectoryError, FileNotFoundError) as error:
         raise Failure(
@@ -110,7 +109,7 @@ def start(
         if name != "data" and os.path.islink(os.path.join(folder, name)):
             raise Failure(f"{folder}/{name} is a symlink, which we never follow; remove it")
         try:
-            os.makedirs(os.path.join(folder, name), exist_ok=True)
+            files.make_folders(os.path.join(folder, name))
         except OSError as error:
             if error.errno not in files.FULL:  # `gc` needs none of them.
                 raise
