@@ -132,13 +132,22 @@ def exists(path: str) -> bool:
 
 
 @retried
+def is_folder(path: str) -> bool:
+    """As `os.path.isdir`, but a failed look is raised."""
+    try:
+        return stat.S_ISDIR(os.stat(path).st_mode)
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+
+
+@retried
 def make_folders(path: str, mode: int = 0o777) -> None:
     """Only the last gets `mode`. Unlike `os.makedirs`, this never reports EIO as "File exists"."""
     if not exists(path):
         make_folders(os.path.dirname(os.path.abspath(path)))
         with contextlib.suppress(FileExistsError):
             os.mkdir(path, mode)
-    if not stat.S_ISDIR(os.stat(path).st_mode):
+    if not is_folder(path):
         raise NotADirectoryError(errno.ENOTDIR, os.strerror(errno.ENOTDIR), path)
 
 

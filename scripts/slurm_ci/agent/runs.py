@@ -202,7 +202,7 @@ def close_run(run: layout.Run, keep: List[str], verdict: str, env: Dict[str, str
     if layout.marker(run.path) is None:
         return []
     stuck = layout.remove_each([run.private, run.lease, run.logs])
-    if os.path.isdir(run.own.images):
+    if files.is_folder(run.own.images):
         from slurm_ci.agent.images import store
 
         for entry in store.entries(run.own.images):
