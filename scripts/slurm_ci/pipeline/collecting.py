@@ -16,6 +16,7 @@ from slurm_ci.pipeline.station import Station
 from slurm_ci.remote import downloads
 from slurm_ci.remote.downloads import Listing, Remote
 from slurm_ci.remote.screening import Screen, Withheld
+from slurm_ci.report import units
 
 _NAMED = 5
 _LARGEST_JUNIT = 32 << 20
@@ -152,8 +153,7 @@ class Collector:
 
     def _note(self, what: str, items: Sequence[str], then: str = "") -> None:
         if items:
-            more = f" and {len(items) - _NAMED} more" if len(items) > _NAMED else ""
-            self._context.note(f"{self._label}: {what}: {', '.join(items[:_NAMED])}{more}{then}")
+            self._context.note(f"{self._label}: {what}: {units.listed(items, _NAMED)}{then}")
 
 
 def _had_secrets(job: Job) -> bool:

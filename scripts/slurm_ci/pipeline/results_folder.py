@@ -26,6 +26,7 @@ from slurm_ci.git import Git
 from slurm_ci.pipeline import handle
 from slurm_ci.pipeline.handle import Handle
 from slurm_ci.plan.model import Plan
+from slurm_ci.report import units
 
 OWN = ".slurm-ci"
 REPORTS = ("result.json", "junit.xml", "summary.md", "report.html")
@@ -76,6 +77,12 @@ class ResultsFolder:
     def has_results(self) -> bool:
         return bool(self._ledger.places)
 
+    def discard_reports(self, but_of: str) -> None:
+        """So that another run's verdict is not taken for that of the run `but_of`."""
+        if self._ledger.run_id != but_of:
+            for name in set(self._sorted_out()[0]).intersection(REPORTS):
+                (self.path / name).unlink()
+
     def begin(self, held: Handle) -> None:
         """Replace an earlier run's files with this run's handle."""
         self._remove_ours()
@@ -125,18 +132,17 @@ class ResultsFolder:
             Ledger(run_id=held.run_id, places=places, files=ours, writing=True, foreign=foreign)
         )
         self._writing = True
-        if self.path in self._made:
-            (self.path / ".gitignore").write_text("*\n")
+        for folder in {self.path, self.path / OWN}.intersection(self._made):
+            (folder / ".gitignore").write_text("*\n")
         size = min(_RESERVE_BYTES, shutil.disk_usage(self.path).free // 4)
         with contextlib.suppress(OSError):  # A disk that is full already shows at the next write.
             (self.path / _RESERVE).write_bytes(bytes(size))
 
     def _refusal(self, names: list[str]) -> ConfigError:
-        more = f" and {len(names) - 3:,} more" if len(names) > 3 else ""
         return ConfigError(
             f"--out: {self.path} holds files that slurm-ci did not write, or that were changed "
-            f"since, where its results go: {', '.join(sorted(names)[:3])}{more}. Move them, or "
-            "name another folder"
+            f"since, where its results go: {units.listed(sorted(names), 3)}. Move them, or name "
+            "another folder"
         )
 
     def _write(self, ledger: Ledger) -> None:
@@ -184,6 +190,17 @@ class ResultsFolder:
         for name in (handle.FILE, f"{OWN}/parts", _LEDGER):
             files.remove(str(self.path / name))
         self._ledger = Ledger()
+
+
+@contextlib.contextmanager
+def no_stale_reports(out: Path, run_id: str) -> Iterator[None]:
+    """For a command that was to fetch this run's results, and may fail before it has the folder."""
+    try:
+        yield
+    except SlurmCIError:
+        with contextlib.suppress(InUse), ResultsFolder(out) as results:
+            results.discard_reports(but_of=run_id)
+        raise
 
 
 def require_folders(out: Path) -> None:

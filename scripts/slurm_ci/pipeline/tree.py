@@ -15,6 +15,7 @@ from slurm_ci.errors import ConfigError
 from slurm_ci.git import GitFailed
 from slurm_ci.pipeline import credential_files, results_folder
 from slurm_ci.pipeline.git_parts import Checkout
+from slurm_ci.report import units
 
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 _NAMED = 10
@@ -61,10 +62,9 @@ def scan(root: Path, out: Path) -> Tree:
     found.add_repository("")
     _refuse_pointers(root, found.pointers)
     if names := found.credentials:
-        more = f" and {len(names) - _NAMED} more" if len(names) > _NAMED else ""
         found.notes.append(
-            f"untracked files that hold credentials are not sent: {', '.join(names[:_NAMED])}{more}"
-            ". Pass the values as `secrets`, and let git ignore the files; `git add` one to send it"
+            f"untracked files that hold credentials are not sent: {units.listed(names, _NAMED)}. "
+            "Pass the values as `secrets`, and let git ignore the files; `git add` one to send it"
         )
     return Tree(root, found.entries, found.git, found.notes)
 

@@ -13,7 +13,7 @@ SHORTEST = 6
 
 _SENSITIVE = re.compile(r"token|secret|pass|pwd|credential|key|auth|sig", re.IGNORECASE)
 _ORDINARY = re.compile(r"[\W_]*[A-Za-z][a-z _-]{0,14}\W*|-----(BEGIN|END)[A-Z ]*-----")
-_SETTING = re.compile(r"""([\w.-]+)["']?[ \t]*[=:][ \t]*["']?([^\s"'&;,]+)""")
+_SETTING = re.compile(r"""(?<![\w.-])([\w.-]+)["']?[ \t]*[=:][ \t]*["']?([^\s"'&;,]+)""")
 _PASSWORD = re.compile(r"://[^/\s:@]*:([^/\s]+)@|://([^/\s:@]{16,})@|^[\w.@-]+:([^\s/]+)$")
 _SCHEME = re.compile(r"(?:Bearer|Basic|token) (\S+)", re.IGNORECASE)
 

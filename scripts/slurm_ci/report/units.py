@@ -1,5 +1,7 @@
 """Durations, sizes and counts as people read them."""
 
+from collections.abc import Sequence
+
 
 def duration(seconds: float | None) -> str:
     if seconds is None:
@@ -26,3 +28,8 @@ def gpu_hours(hours: float) -> str:
 
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def listed(items: Sequence[str], most: int) -> str:
+    more = f" and {len(items) - most:,} more" if len(items) > most else ""
+    return ", ".join(items[:most]) + more

@@ -34,7 +34,8 @@ def test_a_run_stores_its_results_but_no_secret(project, s3):
     ran = project.run(jobs, storage=s3.config | {"large": "1M"}, env=KEYS | {"HF_TOKEN": SECRET})
     assert (ran.status, ran.verdicts) == (1, {"gpt": "passed", "leaky": "failed"})
     assert s3.read("/artifacts/gpt/model.pt") == bytes(3_000_000)
-    assert s3.read("/artifacts/leaky/model.pt").endswith(b"*" * len(SECRET) + b"\n")
+    assert s3.read("/artifacts/leaky/a.txt") == b"ok\n" + b"*" * len(SECRET) + b"\n"
+    assert "artifacts/leaky/model.pt is withheld" in ran.output
     assert [path.name for path in (ran.out / "artifacts/gpt").iterdir()] == ["a.txt"]
     assert json.loads(s3.read("/result.json")) == ran.result
     assert b"artifacts/gpt/model.pt" in s3.read("/jobs/gpt.html")
