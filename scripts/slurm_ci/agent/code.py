@@ -158,6 +158,10 @@ def _tree(session: Session) -> List[Tuple[Blob, str, int, str]]:
     return list(session.cache["tree"])
 
 
+def paths(session: Session) -> List[str]:
+    return [path for _, path, _, _ in _tree(session)]
+
+
 def unpack(session: Session, target: str) -> None:
     """Write a private copy of the tree: a create per file, a mkdir per folder, and little else."""
     tree = _tree(session)

@@ -202,12 +202,21 @@ class Attempt:
         self.claim = self.path + "/claim"
         self.stop = self.path + "/stop"
         self.alive = self.path + "/alive"
+        self.login = self.path + "/login.json"
+        """The login shell's environment, of which Slurm and /bin/sh may drop parts."""
+        self.children = self.path + "/children"
+        self.left = self.path + "/left"
+        """Has a file for each child job that is to be left alone, named by its id."""
 
     def log(self, part: str) -> str:
         return f"{self.run.logs}/{self.key}@{part}.log"
 
     def mark(self, part: str, restart: int, event: str) -> str:
         return f"{self.run.marks}/{self.key}@{part}@{restart}.{event}"
+
+
+def attempt_at(folder: str) -> Attempt:
+    return Run(os.path.dirname(os.path.dirname(folder))).attempt(os.path.basename(folder))
 
 
 def key_of(name: str) -> str:

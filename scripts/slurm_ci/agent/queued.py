@@ -1,4 +1,7 @@
-"""Find and cancel our jobs. A job is ours if its batch script is in our folder: ids get reused."""
+"""Find and cancel our jobs. Ids get reused, so a job is known by its paths.
+
+It is ours if its batch script is in an attempt's folder, or if it was started in one.
+"""
 
 import os
 import re
@@ -9,6 +12,7 @@ from slurm_ci.agent import commands, files, layout
 from slurm_ci.agent.failure import Failure
 
 _COMMAND_SECONDS = 60
+_SEPARATOR = "|workdir="
 
 
 def clusters(runs: List[layout.Run]) -> List[str]:
@@ -19,7 +23,8 @@ def clusters(runs: List[layout.Run]) -> List[str]:
 
 def note_cluster(run: layout.Run, name: str) -> None:
     os.makedirs(run.path + "/clusters", exist_ok=True)
-    files.write(run.path + "/clusters/" + os.path.basename(name), b"")
+    if name:
+        files.write(run.path + "/clusters/" + os.path.basename(name), b"")
 
 
 def _slurm(argv: List[str], cluster: str, env: Dict[str, str], timeout: float) -> str:
@@ -31,10 +36,24 @@ def _slurm(argv: List[str], cluster: str, env: Dict[str, str], timeout: float) -
 
 
 def below(folder: str, cluster: str, env: Dict[str, str], timeout: float) -> Dict[str, str]:
-    """The ids of jobs that are in the queue from under `folder`, each with its script."""
-    argv = ["squeue", "--noheader", "--all", f"--user={os.getuid()}", "--format=%i|%o"]
-    rows = re.findall(r"^\s*(\d+)[^|\n]*\|(.*)$", _slurm(argv, cluster, env, timeout), re.M)
-    return {job: script for job, script in rows if script.startswith(folder + "/")}
+    """The ids of our jobs in the queue from under `folder`, each with the path that tells."""
+    fields = f"--format=%i|%o{_SEPARATOR}%Z"
+    argv = ["squeue", "--noheader", "--all", f"--user={os.getuid()}", fields]
+    real, rows = os.path.realpath(folder), _slurm(argv, cluster, env, timeout)
+    found: Dict[str, str] = {}
+    for job, paths in re.findall(r"(?m)^\s*(\d+)[^|\n]*\|(.*)$", rows):
+        for path in paths.split(_SEPARATOR):
+            path = folder + path[len(real) :] if layout.within(real, path) else path
+            if path.startswith(folder + "/") and _is_ours(path):
+                found.setdefault(job, path)
+    return found
+
+
+def _is_ours(path: str) -> bool:
+    """Of an attempt that leaves its child jobs alone, only its own job is."""
+    inside = re.match(r"(.*/runs/[^/]+/tasks/[^/]+)/", path)
+    attempt = layout.attempt_at(inside.group(1)) if inside else None
+    return bool(attempt and (path.startswith(attempt.batch) or not os.path.isdir(attempt.left)))
 
 
 def cancel(jobs: List[str], cluster: str, env: Dict[str, str], timeout: float) -> None:

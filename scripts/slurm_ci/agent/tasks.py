@@ -12,6 +12,7 @@ from typing import Any, Dict, List, Optional
 from slurm_ci.agent import code, commands, files, layout, locks, queued
 from slurm_ci.agent.failure import Failure
 from slurm_ci.agent.session import Session, operation
+from slurm_ci.probe import copies
 
 _SBATCH_SECONDS = 180
 
@@ -51,6 +52,13 @@ def _fill(
         os.makedirs(os.path.dirname(path), exist_ok=True)
         mode = os.stat(path).st_mode & 0o777 if os.path.exists(path) else 0o755
         files.write(path, os.fsencode(text), mode)
+    os.makedirs(attempt.trace, exist_ok=True)
+    for name, content in copies.index(code.paths(session)).items():
+        files.write(f"{attempt.trace}/{name}", content)
+    if spec["where"] == "slurm":
+        files.write_json(attempt.login, session.env, 0o600)
+    if spec.get("leave_children"):
+        os.makedirs(attempt.left, exist_ok=True)
     files.write_json(attempt.spec, dict(spec, version=layout.VERSION), 0o600)
 
 
@@ -157,18 +165,25 @@ def stop(session: Session, key: str, in_slurm: bool, timeout: float) -> List[str
 def evidence(session: Session, key: str) -> Dict[str, Any]:
     """All the marks that an attempt has left, and the sizes of its logs."""
     run = session.run
+    names = [name for name in files.names(run.marks) if layout.key_of(name) == key]
+    marks = {name: read_mark(f"{run.marks}/{name}") for name in names}
     return {
-        "marks": [
-            files.read_json(f"{run.marks}/{name}")
-            for name in files.names(run.marks)
-            if layout.key_of(name) == key
-        ],
+        "marks": [mark for mark in marks.values() if mark],
+        "unreadable": [name for name, mark in marks.items() if not mark],
         "logs": {
             name: files.size(f"{run.logs}/{name}")
             for name in files.names(run.logs)
             if layout.key_of(name) == key
         },
     }
+
+
+def read_mark(path: str) -> Optional[Dict[str, Any]]:
+    try:
+        mark = files.read_json(path)
+    except (ValueError, PermissionError, IsADirectoryError):
+        return None
+    return mark if isinstance(mark, dict) else None
 
 
 @operation

@@ -3,7 +3,7 @@
 import time
 from typing import Any, Dict, List, Tuple
 
-from slurm_ci.agent import files, layout, runs
+from slurm_ci.agent import files, layout, runs, tasks
 from slurm_ci.agent.session import Reply, Session, operation
 
 _BUDGET = 4 << 20
@@ -39,7 +39,7 @@ def _marks(session: Session, run: layout.Run, followed: Dict[str, Any]) -> List[
         for name in files.names(run.marks)
         if name not in session.sent_marks and layout.key_of(name) in followed
     ]
-    found = {name: files.read_json(f"{run.marks}/{name}") for name in names}
+    found = {name: tasks.read_mark(f"{run.marks}/{name}") for name in names}
     session.sent_marks.update(name for name, mark in found.items() if mark)
     return [mark for mark in found.values() if mark]
 

@@ -21,6 +21,7 @@ from slurm_ci.pipeline.planning import Wishes
 from slurm_ci.pipeline.results_folder import ResultsFolder
 from slurm_ci.pipeline.stages import Stages
 from slurm_ci.pipeline.state import Ending
+from slurm_ci.plan import hints
 from slurm_ci.plan.model import Plan
 from slurm_ci.report.console import Console
 from slurm_ci.result import Source, Verdict
@@ -108,6 +109,10 @@ class Invocation:
             self.console.table(("Job", "Runs", "Where", "Needs", "Why"), rows)
         for note in held.plan.notes:
             self.console.note(note)
+        scripted = [task for task in held.plan.selected if not task.builds]
+        found = [hint for task in scripted for hint in hints.other_copies(task, self.repository)]
+        for hint in dict.fromkeys(found):
+            self.console.warning(hint)
         if held.plan.cluster is _ANY_CLUSTER and any(t.job.where != "runner" for t in tasks):
             self.console.note(
                 "There is no `cluster` yet, so these jobs can only run with --sandbox."

@@ -7,7 +7,7 @@ The YAML reader hands over each scalar as the text that was typed, and only null
 import re
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _NUMBER = r"\d{1,12}(?:\.\d+)?"
@@ -46,6 +46,14 @@ def _size(value: Any) -> Any:
     return int(float(match[1]) * 1024 ** " KMGT".index(match[2].upper() or " "))
 
 
+def _regex(pattern: str) -> str:
+    try:
+        re.compile(pattern)
+    except re.error as error:
+        raise ValueError(f"not a regular expression: {error}; escape it with \\") from None
+    return pattern
+
+
 def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
@@ -55,6 +63,8 @@ Duration = Annotated[float, BeforeValidator(_duration)]
 
 Size = Annotated[int, BeforeValidator(_size)]
 """Bytes, typed with a binary unit."""
+
+Regex = Annotated[str, AfterValidator(_regex)]
 
 OneOrMany = BeforeValidator(_listed)
 Texts = Annotated[tuple[str, ...], OneOrMany]

@@ -6,10 +6,11 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from slurm_ci.config.base import Duration, OneOrMany, Section, Texts
+from slurm_ci.config.base import Duration, OneOrMany, Regex, Section, Texts
 from slurm_ci.config.github import Level, Paths
 from slurm_ci.config.golden import Golden
 from slurm_ci.config.images import Container, Mount
+from slurm_ci.config.log import Log
 from slurm_ci.config.races import Races
 from slurm_ci.config.resume import Resume
 
@@ -34,19 +35,10 @@ def _below(path: str) -> str:
     return posixpath.normpath(path)
 
 
-def _regex(pattern: str) -> str:
-    try:
-        re.compile(pattern)
-    except re.error as error:
-        raise ValueError(f"not a regular expression: {error}; escape it with \\") from None
-    return pattern
-
-
 Variable = Annotated[str, AfterValidator(variable)]
 Variables = Annotated[tuple[Variable, ...], OneOrMany]
 InRepository = Annotated[str, AfterValidator(_inside)]
 InWorkdir = Annotated[str, AfterValidator(_below)]
-Regex = Annotated[str, AfterValidator(_regex)]
 
 
 class Patch(Section):
@@ -82,6 +74,7 @@ class Once(Section):
 
 
 class Checks(Section):
+    log: Log | None = Field(None, description="Lines that the log must, and must not, have.")
     golden: Golden | None = Field(None, description="Compare metrics with stored values.")
     resume: Resume | None = Field(None, description="Compare a resumed run with a straight one.")
     races: Races | None = Field(None, description="Find checkpoint races.")
@@ -156,7 +149,17 @@ class Job(Section):
         (), description="Regular expressions for log lines that make a failure the cluster's fault."
     )
     allow_step_failures: bool = Field(
-        False, description="Pass a script that exits 0 although an srun step failed."
+        False,
+        description="Pass a script that exits 0 although a command, an srun step, a child job or "
+        "a JUnit test failed.",
+    )
+    external: Texts = Field(
+        (), description="Folders or packages that are meant to come from outside the job's tree."
+    )
+    child_jobs: Literal["follow", "leave"] = Field(
+        "follow",
+        description="What to do with the jobs that the script submits. With `leave`, they are "
+        "only named in the report, and outlive the run.",
     )
     checks: Checks = Field(
         default_factory=Checks, description="What must hold besides a zero exit code."

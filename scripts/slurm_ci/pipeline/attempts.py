@@ -7,15 +7,17 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from slurm_ci.pipeline import retrying, submission
+from slurm_ci.pipeline import joblog, retrying, submission
 from slurm_ci.pipeline.blueprint import Blueprint
 from slurm_ci.pipeline.checking import Checker
+from slurm_ci.pipeline.children import ChildWaiter
 from slurm_ci.pipeline.context import Context, Parked, Stopping
 from slurm_ci.pipeline.evidence import AttemptEvidence
 from slurm_ci.pipeline.logs import Follower
 from slurm_ci.pipeline.state import AttemptState
 from slurm_ci.pipeline.station import Station
 from slurm_ci.pipeline.waiting import ProcessWaiter, SlurmWaiter
+from slurm_ci.plan import hints
 from slurm_ci.remote.connection import Refused
 from slurm_ci.result import Verdict
 from slurm_ci.slurm import records
@@ -37,12 +39,18 @@ class AttemptRunner:
         self._blueprint = blueprint
         self._attempt = attempt
         self._log = log
-        self._log_start = log.stat().st_size
         self._shown = not attempt.ended
         self._follower: Follower | None = None
-        self.evidence = AttemptEvidence(
-            station, blueprint, attempt, log, self._log_start, temporary
-        )
+        job, cluster = blueprint.job, station.site.cluster
+        self._retry_lines = joblog.LineSearch(job.retry_on)
+        wanted = job.checks.log
+        self._checked_lines = joblog.LineSearch((*wanted.expect, *wanted.forbid) if wanted else ())
+        self._readers: list[joblog.Reader] = [self._retry_lines, self._checked_lines]
+        true_log = temporary / f"{attempt.key}.log"
+        if any(check and check.source is None for check in (job.checks.golden, job.checks.resume)):
+            copy = joblog.TrueCopy(true_log, cluster.max_log, cluster.max_download, context.note)
+            self._readers.append(copy)
+        self.evidence = AttemptEvidence(station, blueprint, attempt, true_log, 0, temporary)
         kind = SlurmWaiter if blueprint.batch else ProcessWaiter
         self.waiter = kind(context, station, blueprint, attempt)
         self.waiter.follow = self._follow
@@ -53,7 +61,7 @@ class AttemptRunner:
             if self._attempt.ended:
                 self.waiter.drain()
             else:
-                self._record(self._start() or self.waiter.wait())
+                self._record(self._start() or ChildWaiter(self.waiter).settle(self.waiter.wait()))
         except Stopping:
             self._context.halted.wait()
             self.waiter.drain()
@@ -61,16 +69,19 @@ class AttemptRunner:
         finally:
             self._station.pump.drop(self._attempt.key)
             self._context.audience.flush(self._blueprint.task.name)
+        checker.lines[self._attempt.key] = self._checked_lines.found
 
     def _follow(self) -> Follower:
         if self._follower is None:
-            name, batch = self._blueprint.task.name, self._blueprint.batch
+            name = self._blueprint.task.name
             self._follower = Follower(
                 self._log,
                 self._context.masker,
                 (lambda data: self._context.audience.log(name, data)) if self._shown else None,
                 self.waiter.on_mark,
-                whole_lines=batch is not None and "array" in batch.options,
+                limit=self._station.site.cluster.max_log,
+                readers=self._readers,
+                label=_label,
             )
             self._station.pump.follow(self._attempt.key, self._follower)
         return self._follower
@@ -81,7 +92,7 @@ class AttemptRunner:
             return None
         context.pause(0)
         fresh = attempt.public.submitted is None
-        python = self._prepare()
+        python = self.prepare()
         if fresh:
             attempt.update(submitted=time.time())
         if not blueprint.batch:
@@ -93,7 +104,7 @@ class AttemptRunner:
             raise Parked
         return None
 
-    def _prepare(self, may_resend: bool = True) -> str:
+    def prepare(self, may_resend: bool = True) -> str:
         blueprint = self._blueprint
         try:
             python: str = self._station.link.call(
@@ -107,16 +118,21 @@ class AttemptRunner:
             if error.kind != "damaged" or not may_resend or not self._context.resend:
                 raise
             self._context.resend(self._station)
-            return self._prepare(may_resend=False)
+            return self.prepare(may_resend=False)
         return python
+
+    def _say_what_was_not_seen(self) -> None:
+        unseen = [what for mark in self.waiter.all_marks for what in mark.evidence.unseen]
+        for what in (*unseen, *hints.blind_spots(self._blueprint.script)):
+            self._context.note(f"{self._blueprint.task.key}: not seen: {what}")
 
     def _record(self, outcome: Outcome) -> None:
         attempt, site, masker = self._attempt, self._station.site, self._context.masker
         self._station.pump.drop(attempt.key)
         if not self._context.state.tasks[self._blueprint.task.name].early:
-            outcome = retrying.by_log(
-                outcome, self._blueprint.job.retry_on, self._log, self._log_start
-            )
+            outcome = retrying.by_log(outcome, self._retry_lines.found)
+        if outcome.verdict == Verdict.PASSED and not self._blueprint.task.builds:
+            self._say_what_was_not_seen()
         if outcome.verdict != Verdict.PASSED:
             self._context.pause(0)  # A job that our own stop ended has not failed.
             if stop := self._station.link.call("runs.stop_reason"):
@@ -143,3 +159,9 @@ class AttemptRunner:
             exit_code=outcome.exit_code,
             ended=attempt.public.ended or time.time(),
         )
+
+
+def _label(log: str) -> str:
+    """What starts each line of an array's task, and of a child job."""
+    kind, dash, name = log.partition("@")[2].removesuffix(".log").partition("-")
+    return f"[{'job' if kind == 'child' else kind} {name}] " if dash else ""

@@ -35,12 +35,11 @@ class Blueprint:
     def command(self, python: str, plan: Batch) -> list[str]:
         paths = self.paths
         arguments = [python, paths.run.kit, paths.path]
-        return batch.command(
-            plan, paths.log("%j"), paths.batch, f"slurm-ci:{paths.run.id}", arguments
-        )
+        log = paths.log("task-%a" if "array" in plan.options else "%j")
+        return batch.command(plan, log, paths.batch, f"slurm-ci:{paths.run.id}", arguments)
 
     def avoiding(self, nodes: tuple[str, ...]) -> Batch:
-        return batch.compose(self.task.name, self.script, self.job.sbatch, nodes)
+        return batch.compose(self.task.name, self.script, self.job.sbatch, nodes, self.paths.path)
 
     def resolve(self, path: str) -> str:
         """A path from the config, on the site."""
@@ -73,7 +72,8 @@ def draw(plan: Plan, state: RunState, task: Task, attempt: AttemptState, place: 
     values = _variables(plan, state, task, paths, place, scratch)
     job = variables.fill_late(task.job, values)
     script = scripts.final(job, task.text)
-    composed = batch.compose(task.name, script, job.sbatch) if job.where == "slurm" else None
+    in_slurm = job.where == "slurm"
+    composed = batch.compose(task.name, script, job.sbatch, (), paths.path) if in_slurm else None
     submit_folder = posixpath.normpath(f"{paths.tree}/{job.workdir}")
     chdir = composed.options.get("chdir", ".") if composed else "."
     workdir = posixpath.normpath(posixpath.join(submit_folder, chdir))
@@ -101,6 +101,12 @@ def draw(plan: Plan, state: RunState, task: Task, attempt: AttemptState, place: 
         "task": task.name,
         "where": job.where,
         "workdir": workdir,
+        "submit_folder": submit_folder,
+        "script": job.script,
+        "own_logs": _own_logs(job, composed),
+        "renamed": bool(composed and composed.renamed),
+        "external": job.external,
+        "leave_children": job.child_jobs == "leave",
         "shell": job.script is None,
         "module": "slurm_ci.agent.images.build" if task.builds else None,
         "args": job.args,
@@ -117,8 +123,6 @@ def draw(plan: Plan, state: RunState, task: Task, attempt: AttemptState, place: 
         "kill": kill,
         "name_gpu": job.checks.golden is not None,
     }
-    if races:
-        folders.append(paths.trace)
     return Blueprint(
         task, job, paths, scratch, script, composed, submit_folder, workdir, spec, texts, folders
     )
@@ -157,8 +161,17 @@ def _variables(
     }
 
 
+def _own_logs(job: Job, composed: Batch | None) -> dict[str, str]:
+    if not (composed and job.script):
+        return {}
+    usual = "slurm-%A_%a.out" if "array" in composed.options else "slurm-%j.out"
+    return {"output": usual, **composed.own_logs}
+
+
 def _log_folders(composed: Batch | None, workdir: str, tree: str) -> list[str]:
-    logs = composed.log_paths if composed else ()
+    """A script's own steps may expect the folders of its log files."""
+    own = composed.own_logs if composed else {}
+    logs = [own[name] for name in ("output", "error") if name in own]
     folders = [posixpath.normpath(posixpath.join(workdir, posixpath.dirname(p))) for p in logs]
     return [folder for folder in folders if "%" not in folder and layout.within(tree, folder)]
 
@@ -174,9 +187,7 @@ def _container(
     if not task.image_task:
         return None
     writable = [f"SLURM_CI_{name}" for name in ("OUTPUT", "SCRATCH", "DATA", "ONCE")]
-    owned = [paths.tree, *(values[name] for name in writable if name in values)]
-    if job.checks.races:
-        owned.append(paths.trace)
+    owned = [paths.tree, paths.trace, *(values[name] for name in writable if name in values)]
     scope = values["SLURM_CI_DATA"].removesuffix("/data")
     needed = [
         v for k, v in values.items() if k.startswith(variables.NEEDS) and layout.within(scope, v)

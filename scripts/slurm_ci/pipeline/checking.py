@@ -1,9 +1,11 @@
 """Give each of a job's checks its files. The checks are imported only when a job has them."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
+from slurm_ci.checks import log
+from slurm_ci.checks.evidence import Evidence
 from slurm_ci.pipeline.context import Context
 from slurm_ci.pipeline.evidence import AttemptEvidence, Unfetchable
 from slurm_ci.pipeline.state import Golden, Leg
@@ -29,6 +31,8 @@ class Checker:
         self._station = station
         self._state = context.state.tasks[task.name]
         self.results = {result.name: result for result in skipped(task)}
+        self.lines: dict[str, Mapping[str, str]] = {}
+        """For each attempt, the lines of its log that `checks.log` looks for."""
         self._next_look = 0.0
 
     def early(self, evidence: AttemptEvidence) -> Outcome | None:
@@ -64,6 +68,9 @@ class Checker:
         if self._state.early:
             self.results["golden"] = self._state.early
         elif evidence.attempt.public.verdict == Verdict.PASSED:
+            if checks.log:
+                self.results["log"] = log.check(checks.log, self.lines[evidence.attempt.key])
+            self._junit(evidence)
             if checks.golden:
                 self._run("golden", lambda: self._golden(evidence))
             if checks.checkpoints:
@@ -75,7 +82,7 @@ class Checker:
         settings = blueprint.job.checks.races
         if (
             not settings
-            or not blueprint.spec["races"]
+            or blueprint.spec["races"] is None
             or verdict not in (Verdict.PASSED, Verdict.FAILED)
         ):
             return
@@ -110,12 +117,26 @@ class Checker:
             arguments = views[""], views.get("stopped"), views.get("resumed")
             self._run("resume", lambda: resume.check(settings, *arguments, kill=kill))
 
-    def _golden(self, evidence: AttemptEvidence) -> CheckResult:
+    def repeated(self, first: AttemptEvidence, repeats: Sequence[AttemptEvidence]) -> None:
+        """For --update-golden: record the golden values anew, with the noise between the runs."""
+        views = [_Relocated(evidence, first) for evidence in repeats]
+        self._run("golden", lambda: self._golden(first, views))
+
+    def _junit(self, evidence: AttemptEvidence) -> None:
+        artifacts = self._context.out / "artifacts" / evidence.job
+        if artifacts.is_dir() and not evidence.blueprint.job.allow_step_failures:
+            from slurm_ci.checks import junit
+
+            if failed := junit.check(artifacts):
+                self.results["junit"] = failed
+
+    def _golden(self, evidence: AttemptEvidence, repeats: Sequence[Evidence] = ()) -> CheckResult:
         from slurm_ci.checks.golden import judge
 
         settings = evidence.blueprint.job.checks.golden
         assert settings is not None
-        outcome = judge.check(settings, evidence, update=self._context.state.update_golden)
+        update = self._context.state.update_golden
+        outcome = judge.check(settings, evidence, update=update, repeats=repeats)
         if outcome.candidate:
             text = self._context.masker.text(outcome.candidate.text)
             self._state.golden = Golden(path=outcome.candidate.path, text=text)

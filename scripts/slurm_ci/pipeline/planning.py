@@ -12,7 +12,7 @@ from slurm_ci.config.cluster import Cluster
 from slurm_ci.config.load import Config
 from slurm_ci.errors import ConfigError
 from slurm_ci.github import checkout, decision, event, forks
-from slurm_ci.plan import build, images, selection
+from slurm_ci.plan import build, hints, images, selection
 from slurm_ci.plan.model import Plan
 from slurm_ci.result import Source, Verdict
 
@@ -142,6 +142,7 @@ def _filled(
         runs = choice.runs and chosen.gate is None
         update = {"selected": runs, "why": choice.reason, "needs": choice.needs}
         tasks[index] = task.model_copy(update=update)
+        notes += tuple(n for n in hints.ignored_directives(task) if runs and n not in notes)
     settings = config.settings
     coverage = settings.coverage
     if request.runner_only or any(skip.name is None for skip in request.skips):

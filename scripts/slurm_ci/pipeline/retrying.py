@@ -1,31 +1,21 @@
 """Whether a fault was the cluster's, and which nodes the next attempt should avoid."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
 
 from slurm_ci.pipeline.site import Site
 from slurm_ci.result import Verdict
 from slurm_ci.slurm import records
 from slurm_ci.slurm.verdict import Outcome
 
-_LONGEST_LINE = 65536
 
-
-def by_log(outcome: Outcome, patterns: Sequence[str], log: Path, start: int) -> Outcome:
+def by_log(outcome: Outcome, found: Mapping[str, str]) -> Outcome:
     """A failure whose log has a line that the user listed counts as the cluster's."""
-    if outcome.verdict != Verdict.FAILED or not patterns:
+    if outcome.verdict != Verdict.FAILED or not found:
         return outcome
-    compiled = [re.compile(pattern) for pattern in patterns]
-    with log.open("rb") as file:
-        file.seek(start)
-        while raw := file.readline(_LONGEST_LINE):
-            line = raw.decode(errors="replace").strip()
-            if any(pattern.search(line) for pattern in compiled):
-                reason = f"{outcome.reason}; its log matches `retry-on`: {line[:200]}"
-                return replace(outcome, verdict=Verdict.ERROR, reason=reason, retry="elsewhere")
-    return outcome
+    reason = f"{outcome.reason}; its log matches `retry-on`: {next(iter(found.values()))}"
+    return replace(outcome, verdict=Verdict.ERROR, reason=reason, retry="elsewhere")
 
 
 def suspects(site: Site, cluster: str, nodelist: str, reason: str) -> tuple[str, ...]:

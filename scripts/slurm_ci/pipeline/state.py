@@ -35,6 +35,10 @@ class AttemptState(Mutable):
     """Earlier runs under the same id, which Slurm itself repeated."""
     records: dict[str, Record] = {}
     """The parts seen to have ended, which Slurm will soon forget."""
+    children: dict[str, dict[str, Record]] = {}
+    """The jobs that its script submitted, by id and part, as they were last seen."""
+    dropped: tuple[str, ...] = ()
+    """Those of them whose dependency could never be met."""
     start: Mark | None = None
     end: Mark | None = None
     retry: Literal["anywhere", "elsewhere"] | None = None

@@ -140,9 +140,10 @@ def _found(
             evidence = station.link.call("tasks.evidence", key=attempt.key)
             # The controller also lists some jobs that it refused: as FAILED, on no node.
             made = [row for row in subject.sighting.queue if row.state != "FAILED" or row.nodes]
-            jobs = [mark["job"] for mark in evidence["marks"] if mark] + [row.job for row in made]
+            jobs = [mark["job"] for mark in evidence["marks"] if not mark.get("child")]
+            jobs += [row.job for row in made]
             # A mark that cannot be read yet still has the job's id in its name.
-            jobs += [name.split("@")[1] for name in evidence.get("unreadable", ())]
+            jobs += [name.split("@")[1] for name in evidence["unreadable"]]
             if jobs:
                 attempt.cluster = cluster
                 attempt.update(slurm_id=jobs[0])

@@ -28,6 +28,8 @@ class Sighting:
     """Every job with the attempt's tag or id, duplicates too."""
     accounts: Sequence[Record] = ()
     accounts_down: bool = False
+    children: Sequence[Record] = ()
+    """The other jobs whose script or working folder is in the attempt's folder."""
 
 
 @dataclass(eq=False)
@@ -155,18 +157,29 @@ class Tracker:
             raise ClusterError(f"Slurm has not answered for {limit:g} s (cluster.outage): {words}")
 
     def _share(self, subjects: list[Subject], cluster: str, rows: list[Record], now: float) -> None:
-        tasks = subjects[0].folder.rpartition("/")[0] + "/"
-        jobs_of, by_job = defaultdict(set), defaultdict(list)
+        # The part below `root`, which Slurm may know by another name.
+        tasks = "/".join(subjects[0].folder.split("/")[-4:-1])
+        inside = re.compile(re.escape(f"/{tasks}/") + r"([^/|]+)/(batch\.sh)?")
+        jobs_of: dict[str, set[str]] = defaultdict(set)
+        children_of: dict[str, set[str]] = defaultdict(set)
+        by_job = defaultdict(list)
         for row in rows:
             by_job[row.job].append(row)
-            if row.path.startswith(tasks):
-                jobs_of[tasks + row.path.removeprefix(tasks).partition("/")[0]].add(row.job)
-        queue = {s: [r for job in sorted(jobs_of[s.folder]) for r in by_job[job]] for s in subjects}
+            if found := inside.search(row.path):
+                (jobs_of if found[2] else children_of)[found[1]].add(row.job)
+
+        def rows_of(jobs: set[str]) -> list[Record]:
+            return [row for job in sorted(jobs) for row in by_job[job]]
+
+        keys = {subject: subject.folder.rpartition("/")[2] for subject in subjects}
+        queue = {subject: rows_of(jobs_of[key]) for subject, key in keys.items()}
         accounts = self._accounts([s for s in subjects if _needs_accounts(s, queue[s])], cluster)
         for subject in subjects:
             own = self._own(subject, (accounts or {}).get(subject.job or "", []))
             listed = self._with_preemption(queue[subject], cluster)
-            subject.sighting = Sighting(now, listed, own, accounts is None)
+            key = keys[subject]
+            children = self._with_preemption(rows_of(children_of[key] - jobs_of[key]), cluster)
+            subject.sighting = Sighting(now, listed, own, accounts is None, children)
             subject.wake.set()
 
     def _with_preemption(self, rows: list[Record], cluster: str) -> list[Record]:

@@ -1,9 +1,8 @@
 """Follow an attempt from its start to its outcome."""
 
-import re
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from slurm_ci.pipeline.blueprint import Blueprint
@@ -40,10 +39,16 @@ class Waiter:
         self.judge_early: Callable[[], Outcome | None] = lambda: None
         self._marks: dict[tuple[str, int, str], Mark] = {}
         self._fresh: list[Mark] = []
+        self.child_rows: Sequence[Record] = ()
+
+    @property
+    def all_marks(self) -> list[Mark]:
+        return sorted(self._marks.values(), key=lambda mark: (mark.restart, mark.time))
 
     @property
     def marks(self) -> list[Mark]:
-        return sorted(self._marks.values(), key=lambda mark: (mark.restart, mark.time))
+        """Without those of child jobs."""
+        return [mark for mark in self.all_marks if not mark.child]
 
     @property
     def patience(self) -> float:
@@ -53,7 +58,7 @@ class Waiter:
         self._fresh.append(mark)
         self.wake.set()
 
-    def _take_marks(self) -> list[Mark]:
+    def take_marks(self) -> list[Mark]:
         new = []
         while self._fresh:
             mark = self._fresh.pop(0)
@@ -102,21 +107,22 @@ class Waiter:
         if not state.done and not self.attempt.ended:
             self.context.update(self.blueprint.task, phase=phase, reason=reason, **state.history())
 
-    def _look(self) -> dict[str, int]:
+    def look(self) -> dict[str, int]:
         """Read the marks afresh. Returns the logs' sizes."""
         found = self.station.link.call("tasks.evidence", key=self.attempt.key)
         self._fresh += [Mark.model_validate(mark) for mark in found["marks"] if mark]
-        self._take_marks()
+        self.take_marks()
         sizes: dict[str, int] = found["logs"]
-        for mark in self.marks:
-            name = self.blueprint.paths.log(mark.part).rpartition("/")[2]
-            sizes[name] = max(sizes.get(name, 0), mark.log)
+        for mark in self.all_marks:
+            name = mark.log_name or self.blueprint.paths.log(mark.part).rpartition("/")[2]
+            if mark.log:
+                sizes[name] = max(sizes.get(name, 0), mark.log)
         return sizes
 
     def drain(self, sizes: dict[str, int] | None = None) -> Follower:
         """Wait until the saved log is whole."""
         follower = self.follow()
-        if not self.station.pump.catch_up(self.attempt.key, sizes or self._look(), self.patience):
+        if not self.station.pump.catch_up(self.attempt.key, sizes or self.look(), self.patience):
             self.context.note(
                 f"{self.blueprint.task.name}: the end of its log never became visible"
             )
@@ -125,7 +131,8 @@ class Waiter:
     def halt(self, outcome: Outcome) -> Outcome:
         in_slurm = self.blueprint.batch is not None
         limit = self.station.site.cluster.outage
-        self.station.link.call("tasks.stop", key=self.attempt.key, in_slurm=in_slurm, timeout=limit)
+        queued = in_slurm or any(mark.evidence.children or mark.child for mark in self.all_marks)
+        self.station.link.call("tasks.stop", key=self.attempt.key, in_slurm=queued, timeout=limit)
         self.drain()
         return replace(outcome, state="CANCELLED") if in_slurm else outcome
 
@@ -144,7 +151,7 @@ class ProcessWaiter(Waiter):
             if time.monotonic() - checked > 2:
                 checked = time.monotonic()
                 alive = self.station.link.call("tasks.alive", key=self.attempt.key)
-                self._look()
+                self.look()
                 if self.marks and self.marks[-1].event == "end":
                     break
                 if not alive:
@@ -157,10 +164,11 @@ class ProcessWaiter(Waiter):
                     return self.halt(early)
             self.wake.wait(0.25)
             self.wake.clear()
-            self._take_marks()
+            self.take_marks()
         self.drain()
         self.attempt.settled = True
-        return verdict.of_process(next(mark for mark in self.marks if mark.event == "end"))
+        end = next(mark for mark in self.marks if mark.event == "end")
+        return verdict.of_process(end, self.blueprint.job.allow_step_failures)
 
 
 class SlurmWaiter(Waiter):
@@ -192,7 +200,7 @@ class SlurmWaiter(Waiter):
                 self.wake.wait(0.25)
                 self.wake.clear()
                 self.context.pause(0)
-                events = {mark.event for mark in self._take_marks()}
+                events = {mark.event for mark in self.take_marks() if not mark.child}
                 if events and self._all_ending(parts):
                     pause = 0.05
                     tracker.want(subject, 0.02)
@@ -225,7 +233,7 @@ class SlurmWaiter(Waiter):
         return ending >= max(1, sum(part.startswith("_") for part in parts))
 
     def _consider(self, subject: Subject, sighting: Sighting) -> Outcome | None:
-        attempt = self.attempt
+        attempt, self.child_rows = self.attempt, sighting.children
         if self._adopt(subject, sighting):
             return None
         own = [row for row in sighting.queue if row.job == subject.job]
@@ -241,7 +249,7 @@ class SlurmWaiter(Waiter):
         waited = sighting.taken - self._since
         if waited < _REQUEUE_SECONDS and any(row.state in records.MAY_RETURN for row in own):
             return None
-        sizes = self._look()
+        sizes = self.look()
         if self._adopt(subject, sighting):
             return None
         if not subject.stepmgr and any(mark.stepmgr for mark in self.marks):
@@ -274,7 +282,6 @@ class SlurmWaiter(Waiter):
             steps=[row for row in sighting.accounts if row.step],
             marks=self.marks,
             allow_step_failures=self.blueprint.job.allow_step_failures,
-            script_kills=bool(re.search(r"\b(p?kill|killall|scancel)\b", self.blueprint.script)),
         )
 
     def _grace(self, facts: verdict.Facts, part: str, sighting: Sighting) -> float:

@@ -13,6 +13,8 @@ from slurm_ci.config.job import Job
 from slurm_ci.config.problems import Place, suggest
 
 _REFERENCE = re.compile(r"\$\$\{|\$\{([A-Za-z_][A-Za-z0-9_]*)\}")
+_PATTERNS = ("regex", "expect", "forbid", "external")
+"""Here, a name that we do not know is text, or a variable of the job's."""
 _MAX_LENGTH = 1024 * 1024
 
 LATE = tuple(
@@ -36,7 +38,7 @@ def fill_early(place: Place, values: Mapping[str, str], shell: bool = False) -> 
         filled = value.without()
         for key in value:
             if not (key == "run" and len(place.where) == 2):
-                inner = shell or (key == "patch" and len(place.where) == 2) or key == "regex"
+                inner = shell or (key == "patch" and len(place.where) == 2) or key in _PATTERNS
                 filled[key] = fill_early(place.at(key), values, inner)
         return filled
     if isinstance(value, Seq):

@@ -44,7 +44,7 @@ def kit() -> bytes:
     with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive:
         archive.writestr("__main__.py", "from slurm_ci.agent.supervisor.main import main\nmain()\n")
         archive.writestr("slurm_ci/__init__.py", "")
-        for part in ("agent", "tracer"):
+        for part in ("agent", "probe", "tracer"):
             for path in sorted((_PACKAGE / part).rglob("*")):
                 if path.is_file() and "__pycache__" not in path.parts:
                     archive.write(path, str(path.relative_to(_PACKAGE.parent)))

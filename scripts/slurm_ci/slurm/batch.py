@@ -8,16 +8,10 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from slurm_ci.agent import sbatch
 from slurm_ci.slurm import directives, options
 
-_BODY = """\
-for python in "$1" python3 /usr/libexec/platform-python; do
-    command -v "$python" >/dev/null && exec "$python" -I -S "$2" "$3"
-done
-echo "slurm-ci: this node has no Python 3; install it, or set cluster.python" >&2
-exit 127
-"""
-
+_LOG_OPTIONS = ("output", "error", "open-mode")
 _MEMORY = {"mem", "mem-per-cpu", "mem-per-gpu"}
 
 
@@ -28,8 +22,10 @@ class Batch:
     options: Mapping[str, str]
     """What is in effect, from the script and the overrides together."""
     components: int
-    log_paths: tuple[str, ...]
-    """Where the script meant to log; its own steps may expect those folders."""
+    own_logs: Mapping[str, str]
+    """The script's `output`, `error` and `open-mode`, which the supervisor serves."""
+    renamed: bool = False
+    """Whether its name, and so its children's, has the attempt's suffix."""
 
     @property
     def parts(self) -> list[str]:
@@ -40,8 +36,13 @@ class Batch:
 
 
 def compose(
-    name: str, script: str, overrides: Mapping[str, str], avoid: Sequence[str] = ()
+    name: str,
+    script: str,
+    overrides: Mapping[str, str],
+    avoid: Sequence[str] = (),
+    attempt: str = "",
 ) -> Batch:
+    """`attempt` is the attempt's folder."""
     header = directives.parse(script, name)
     off = {key for key, value in overrides.items() if value.lower() == "false"}
     given = {key: value.strip() for key, value in overrides.items() if key not in off}
@@ -49,20 +50,26 @@ def compose(
     own = {key: value for key, value in header.options().items() if key not in dropped}
     if "job-name" not in own:
         given.setdefault("job-name", name)
+    # `singleton` goes by name. It may also be on a line that submits the script again.
+    renamed = bool(re.search(r"(?m)^(#SBATCH|[^#\n])[^#\n]*\bsingleton\b", script))
+    renamed |= "singleton" in given.get("dependency", "")
+    if renamed:
+        given["job-name"] = sbatch.own_name((own | given)["job-name"], attempt)
     if avoid:
         excluded = given.get("exclude") or own.get("exclude")
         given["exclude"] = ",".join([*([excluded] if excluded else []), *avoid])
     return Batch(
-        script="\n".join(["#!/bin/sh", *header.without(dropped), _BODY]),
+        script="\n".join(["#!/bin/sh", *header.without(dropped), sbatch.BODY]),
         arguments=tuple(_argument(key, value) for key, value in given.items()),
         options=own | given,
         components=header.components,
-        log_paths=tuple(d.value for d in header.directives if d.name in ("output", "error")),
+        own_logs={key: value for key, value in header.options().items() if key in _LOG_OPTIONS},
+        renamed=renamed,
     )
 
 
 def _argument(name: str, value: str) -> str:
-    is_flag = value.lower() == "true" and name not in options.VALUED
+    is_flag = value.lower() == "true" and name not in sbatch.VALUED
     return f"--{name}" if is_flag else f"--{name}={value}"
 
 

@@ -1,11 +1,11 @@
 """Read a script's `#SBATCH` lines the way that sbatch does, and catch what it silently ignores."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
+from slurm_ci.agent import sbatch
 from slurm_ci.errors import ConfigError
-from slurm_ci.slurm import options
 
 # sbatch still obeys #SLURM, with a complaint.
 _DIRECTIVE = re.compile(r"#SBATCH|#SLURM(?=\s+-)")
@@ -29,6 +29,8 @@ class Header:
     lines: tuple[str, ...]
     """The script's opening comments, after its shebang."""
     directives: tuple[Directive, ...]
+    late: tuple[int, ...] = ()
+    """The lines of directives after the first command, which sbatch ignores."""
 
     @property
     def components(self) -> int:
@@ -68,8 +70,7 @@ def parse(script: str, file: str) -> Header:
                 f"{file}:{number}: sbatch ignores {near[1] + near[2]!r}; start the line with "
                 "#SBATCH, or with ##SBATCH to switch it off"
             )
-    _refuse_late(lines, length, file)
-    return Header(tuple(lines[:length]), tuple(found))
+    return Header(tuple(lines[:length]), tuple(found), tuple(_late(lines, length)))
 
 
 def _looks_like_sbatch(word: str) -> bool:
@@ -79,17 +80,14 @@ def _looks_like_sbatch(word: str) -> bool:
     return len(set(upper) ^ set("SBATCH")) <= 1 and word.isupper() | (upper == "SBATCH")
 
 
-def _refuse_late(lines: list[str], length: int, file: str) -> None:
+def _late(lines: list[str], length: int) -> Iterator[int]:
     # Here-documents and quoted strings may hold the directives of other jobs.
     until, quoted = None, False
     for number, line in enumerate(lines[length:], start=length + 2):
         if until is not None:
             until = None if line.strip() == until else until
         elif re.match(r"#SBATCH\s+-", line) and not quoted:
-            raise ConfigError(
-                f"{file}:{number}: sbatch ignores a directive after the first command "
-                f"(line {length + 2}); move it up, or write ##SBATCH to switch it off"
-            )
+            yield number
         elif here := re.search(r"""(?<!<)<<-?\s*["'\\]?([A-Za-z_]\w*)""", line):
             until = here[1]
         elif not line.lstrip().startswith("#"):
@@ -113,12 +111,12 @@ def _line(text: str, number: int, file: str) -> list[Directive]:
         word = _unquote(written)
         if word.startswith("--"):
             name, equals, value = word[2:].partition("=")
-            name = options.full_name(name)
-            unknown = name not in options.FLAGS and bool(words) and not words[0].startswith("-")
-            separate = not equals and (name in options.VALUED or unknown)
-        elif word.startswith("-") and word[1:2] in options.SHORT:
-            name, value = options.SHORT[word[1]], word[2:]
-            separate = not value and name in options.VALUED
+            name = sbatch.full_name(name)
+            unknown = name not in sbatch.FLAGS and bool(words) and not words[0].startswith("-")
+            separate = not equals and (name in sbatch.VALUED or unknown)
+        elif word.startswith("-") and word[1:2] in sbatch.SHORT:
+            name, value = sbatch.SHORT[word[1]], word[2:]
+            separate = not value and name in sbatch.VALUED
         elif word.startswith("-") or word.lower() in _SEPARATORS or not word:
             name, value, separate = word.lower(), "", False
         else:

@@ -3,36 +3,7 @@
 import difflib
 import re
 
-SHORT = {
-    "A": "account", "a": "array", "B": "extra-node-info", "b": "begin", "C": "constraint",
-    "c": "cpus-per-task", "D": "chdir", "d": "dependency", "e": "error", "F": "nodefile",
-    "G": "gpus", "H": "hold", "i": "input", "J": "job-name", "k": "no-kill", "L": "licenses",
-    "M": "clusters", "m": "distribution", "N": "nodes", "n": "ntasks", "O": "overcommit",
-    "o": "output", "p": "partition", "Q": "quiet", "q": "qos", "S": "core-spec",
-    "s": "oversubscribe", "t": "time", "v": "verbose", "W": "wait", "w": "nodelist",
-    "x": "exclude",
-}  # fmt: skip
-
-FLAGS = frozenset({
-    "consolidate-segments", "contiguous", "exclusive", "external", "get-user-env", "hold",
-    "ignore-pbs", "nice", "no-kill", "no-requeue", "oom-kill-step", "overcommit", "oversubscribe",
-    "parsable", "propagate", "quiet", "reboot", "requeue", "resv-ports", "spread-job",
-    "spread-segments", "stepmgr", "test-only", "use-min-nodes", "verbose", "wait",
-})  # fmt: skip
-"""These take no value, or take one only after `=`."""
-
-VALUED = frozenset(SHORT.values()) - FLAGS | {
-    "acctg-freq", "batch", "bb", "bbf", "cluster-constraint", "comment", "container",
-    "container-id", "container-type", "context", "cores-per-socket", "cpu-freq", "cpus-per-gpu",
-    "deadline", "delay-boot", "export", "export-file", "extra", "gid", "gpu-bind", "gpu-freq",
-    "gpus-per-node", "gpus-per-socket", "gpus-per-task", "gres", "gres-flags", "hint",
-    "kill-on-invalid-dep", "mail-type", "mail-user", "mcs-label", "mem", "mem-bind", "mem-per-cpu",
-    "mem-per-gpu", "mem-update", "mincpus", "network", "ntasks-per-core", "ntasks-per-gpu",
-    "ntasks-per-node", "ntasks-per-socket", "ntasks-per-tres", "open-mode", "power", "prefer",
-    "priority", "profile", "reservation", "resources", "segment", "signal", "sockets-per-node",
-    "switches", "tasks-per-node", "thread-spec", "threads-per-core", "time-min", "tmp", "tres-bind",
-    "tres-per-task", "uid", "wait-all-nodes", "wckey", "wrap",
-}  # fmt: skip
+from slurm_ci.agent.sbatch import FLAGS, SHORT, VALUED, full_name
 
 _OF_PYXIS = frozenset({
     "container-entrypoint", "container-entrypoint-log", "container-env", "container-image",
@@ -54,14 +25,6 @@ OURS = {
     "test-only": "use `slurm-ci plan`",
 }
 """Refused in a config and ignored in a script, each with what serves instead."""
-
-
-def full_name(name: str) -> str:
-    """sbatch accepts any unambiguous prefix, and `cluster`."""
-    if name == "cluster":
-        return "clusters"
-    longer = [known for known in FLAGS | VALUED if known.startswith(name)]
-    return longer[0] if len(longer) == 1 else name
 
 
 def problem(name: str, value: str) -> str | None:

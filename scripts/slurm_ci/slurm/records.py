@@ -19,7 +19,7 @@ WAITING = frozenset({
 })  # fmt: skip
 
 _QUEUE = ("JobArrayID", "State", "exit_code", "DerivedEC", "RestartCnt", "NodeList", "NumNodes")
-_QUEUE_TEXT = ("PreemptTime", "Partition", "Reason", "Command")
+_QUEUE_TEXT = ("PreemptTime", "Partition", "Reason", "Command", "WorkDir")
 _ACCOUNTS = "JobID,State,ExitCode,DerivedExitCode,NodeList,WorkDir,JobName"
 _ID = re.compile(r"(\d+)(_\d+|\+\d+)?(?:\.(\S+))?")
 
@@ -74,7 +74,7 @@ class Record:
     node_count: int = 0
     partition: str = ""
     path: str = ""
-    """The batch script according to squeue; the working folder according to sacct."""
+    """From squeue, the batch script, `|` and the working folder. From sacct, only the folder."""
     step: str | None = None
     name: str = ""
     cancelled_by: str | None = None

@@ -14,7 +14,8 @@ from slurm_ci.config import load
 from slurm_ci.config.cluster import Cluster
 from slurm_ci.errors import ConfigError
 from slurm_ci.git import Git
-from slurm_ci.plan import build
+from slurm_ci.plan import build, hints
+from slurm_ci.plan.model import Task
 from slurm_ci.report.units import plural
 from slurm_ci.starter import release as releases
 from slurm_ci.starter.survey import Script, survey
@@ -88,6 +89,10 @@ def _config(
     _create(git.folder, path, _render("config.yml.j2", release=release, **values))
     yield f"Wrote {path}"
     yield from (f"  job {script.name}: {script.path}" for script in active)
+    for script in active:
+        for task in _tasks(git.folder, script):
+            found = (*hints.ignored_directives(task), *hints.other_copies(task, git.folder))
+            yield from (f"  warning: {hint}" for hint in found)
     yield from (f"  image {image.name}: {image.path}" for image in images)
     yield from (f"  left as a comment: {problem}" for problem in idle.values() if problem)
     if spare := sum(not problem for problem in idle.values()):
@@ -101,12 +106,16 @@ def _config(
         yield "  job hello: a trial, since no usable sbatch script was found"
 
 
-def _problem(repository: Path, script: Script) -> str:
-    """What `plan` would say against the script, or else the survey."""
+def _tasks(repository: Path, script: Script) -> list[Task]:
     job = {"script": _escaped(script.path), "workdir": _escaped(script.workdir)}
     text = json.dumps({"cluster": {"root": "/root/ci"}, "jobs": {"job": job}}, ensure_ascii=False)
+    return build.tasks(load.from_text(text, script.path), repository)
+
+
+def _problem(repository: Path, script: Script) -> str:
+    """What `plan` would say against the script, or else the survey."""
     try:
-        build.tasks(load.from_text(text, script.path), repository)
+        _tasks(repository, script)
     except ConfigError as error:
         return " ".join(str(error).split())
     return script.caution and f"{script.path}: {script.caution}"

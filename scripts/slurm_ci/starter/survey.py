@@ -23,7 +23,7 @@ _SIZE = re.compile(r"(?m)^#SBATCH\b[^#\n]*?\s(?:--nodes[= ]\s*|-N\s*)(\d{1,6})")
 _TRAINS = re.compile(r"torchrun|torch\.distributed|deepspeed|accelerate\s+launch|train\w*\.py")
 _REACHES_OUT = re.compile(
     r"(?m)(?:^|[;|&`]|\$\(|\b(?:then|do|else|sudo|exec)\s)[ \t]*"
-    r"(sbatch|scontrol[ \t]+(?:update|reboot))\s"
+    r"(scontrol[ \t]+(?:update|reboot))\s"
 )
 # Mail that goes nowhere, or an odd name for the job or its log, does no harm.
 _PLACEHOLDER = re.compile(

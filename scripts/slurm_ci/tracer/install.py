@@ -33,8 +33,8 @@ def prepare(
     for module in ["__init__"] + [
         m[1] for m in pkgutil.iter_modules(sys.modules[package].__path__)
     ]:
-        name = "sitecustomize" if module == "startup" else os.path.join(_PRIVATE_NAME, module)
-        _write(os.path.join(site, name + ".py"), pkgutil.get_data(package, module + ".py") or b"")
+        source = pkgutil.get_data(package, module + ".py") or b""
+        _write(os.path.join(site, _PRIVATE_NAME, module + ".py"), source)
 
     base = os.path.abspath(cwd or ".")
     objects = [entry.rstrip("/") for entry in watch if entry.startswith("s3://")]
@@ -54,8 +54,9 @@ def prepare(
         "own": [os.path.realpath(env[name]) for name in _OWN_FOLDERS if env.get(name)],
     }
     _write_json(os.path.join(folder, SETTINGS), settings)
-    others = [env["PYTHONPATH"]] if env.get("PYTHONPATH") else []
-    return {"PYTHONPATH": os.pathsep.join([site, *others])}
+    from slurm_ci.probe import install as probe  # The tracer's other modules run without it.
+
+    return probe.prepare(folder, env)
 
 
 def finish(folder: str) -> None:

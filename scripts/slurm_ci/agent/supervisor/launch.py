@@ -3,11 +3,13 @@
 import os
 import re
 import shlex
+import shutil
 import socket
 from typing import Any, Dict, List, Optional, Tuple
 
 from slurm_ci.agent import commands, files, layout
 from slurm_ci.agent.supervisor import processes
+from slurm_ci.agent.supervisor.probing import Probe
 
 # These run inside images, which may have neither Python nor bash.
 _SHELL = 'command -v bash >/dev/null && exec bash "$0" "$@"; exec sh "$0" "$@"'
@@ -21,6 +23,9 @@ _TORCHRUN = (
     'command -v torchrun >/dev/null && exec torchrun "$@"; '
     'exec python3 -m torch.distributed.run "$@"'
 )
+# The image may have a BASH_ENV of its own, which ours then reads.
+_BASH_ENV = 'export SLURM_CI_BASH_ENV="${BASH_ENV-}" BASH_ENV="$0"; exec "$@"'
+_OF_THE_NODE = re.compile(r"SLURMD?_|(HOSTNAME|TMPDIR|ENVIRONMENT|\w+_VISIBLE_DEVICES)\Z")
 SIZING = (
     "SLURM_CPUS_PER_TASK",
     "SLURM_TRES_PER_TASK",
@@ -31,49 +36,110 @@ SIZING = (
 
 
 class Launch:
-    def __init__(self, attempt: layout.Attempt, spec: Dict[str, Any]) -> None:
+    def __init__(
+        self, attempt: layout.Attempt, spec: Dict[str, Any], child: Optional[str], run: str
+    ) -> None:
+        """`child` is the folder of a child job; `run` names this run of the script."""
         self._attempt = attempt
         self._spec = spec
         self._container: Optional[Dict[str, Any]] = None
         self._traced = False
+        self._child = files.read_json(child + "/child.json") if child else None
+        self._script_file = child + "/script" if child else attempt.script
         self.env = dict(os.environ)
+        self.workdir: str = os.getcwd() if child else spec["workdir"]
+        self.probe = Probe(attempt, spec, self._describe_script(), run)
+
+    def _describe_script(self) -> Dict[str, Any]:
+        if self._child:
+            origin, batch = self._child["origin"], self._child["batch"]
+            name = os.path.basename(origin) or f"the script of {self._child['name']}"
+            added = 3 if os.path.basename(batch) == "wrap" else 0
+        else:
+            script, batch = self._spec.get("script"), self._attempt.batch
+            origin = f"{self._attempt.tree}/{script}" if script else ""
+            name, added = script or "`run`", 0 if script else 2
+        described = {"path": self._script_file, "name": name, "added_lines": added}
+        return dict(described, origin=origin, batch=batch)
 
     def command(self, part: str) -> List[str]:
         """Also completes `env`, and writes the files that the job expects."""
         spec = self._spec
-        private = files.read_json(self._attempt.run.private)[spec["task"]]
-        own = dict(spec["env"], **private["env"], **private["secrets"])
+        own = self._child_variables(self._child) if self._child else self._variables()
         own[processes.TAG] = self._attempt.path
-        if spec["env_file"]:
-            os.makedirs(os.path.dirname(spec["env_file"]), exist_ok=True)
-            files.write(spec["env_file"], os.fsencode(dotenv(private["secrets"])), 0o600)
-        if spec["launcher"]:
-            own = dict(self._rendezvous(), **own)
-        self.env.update(own, PWD=spec["workdir"])
-        tracing: Dict[str, str] = {}
-        if spec["races"] is not None:
-            from slurm_ci.tracer import install
-
-            tracing = install.prepare(self._attempt.trace, spec["races"], self.env, spec["workdir"])
-            self._traced = True
-            self.env.update(tracing)
-        exported = self.env.get("SLURM_EXPORT_ENV", "ALL")
-        if exported.upper().split(",")[0] != "ALL":  # As after `--export=NONE`.
+        self.env.update(own, PWD=self.workdir)
+        probing = self._load_probe()
+        self.env.update(probing)
+        if not self._exports_all():  # As after `--export=NONE`.
+            exported = self.env["SLURM_EXPORT_ENV"]
             kept = [] if exported.upper() in ("NONE", "NIL") else [exported]
-            self.env["SLURM_EXPORT_ENV"] = ",".join([*kept, *own, *tracing])
+            names = [name for name in (*own, *probing) if name.isidentifier() and name != "PATH"]
+            self.env["SLURM_EXPORT_ENV"] = ",".join([*kept, *names])
+        if self._child:
+            return [*self._interpreter(), self._script_file, *self._child["args"]]
         script = self._script()
         if spec["launcher"] and spec["coverage"]:
-            script = ["/bin/sh", "-c", _COVERAGE, "coverage", *script]
+            script = [*self._sh(), _COVERAGE, "coverage", *script]
+        if spec["container"] and spec["inside"] and probing:
+            script = [*self._sh(), _BASH_ENV, probing["BASH_ENV"], *script]
         srun, argv = self._launcher(script)
         if not spec["container"]:
             return [*(srun or []), *argv]
         from slurm_ci.agent.containers import launch
 
-        self._container = dict(spec["container"], env=sorted(own))
-        self._container["prepend"] = {k: v.partition(":")[0] for k, v in tracing.items()}
+        shared = [name for name in ("SLURM_CI_PROBE", "SLURM_CI_EVENTS") if name in probing]
+        self._container = dict(spec["container"], env=sorted([*own, *shared]))
+        self._container["prepend"] = (
+            {"PYTHONPATH": self._attempt.trace + "/site"} if probing else {}
+        )
         self._container["name"] += "-" + part
         self.env.update(launch.environment(self._container, self.env))
         return launch.command(self._container, argv, srun, self.env) if spec["inside"] else argv
+
+    def _variables(self) -> Dict[str, str]:
+        spec = self._spec
+        self._restore_login_environment()
+        private = files.read_json(self._attempt.run.private)[spec["task"]]
+        own = dict(spec["env"], **private["env"], **private["secrets"])
+        if spec["env_file"]:
+            os.makedirs(os.path.dirname(spec["env_file"]), exist_ok=True)
+            files.write(spec["env_file"], os.fsencode(dotenv(private["secrets"])), 0o600)
+        return dict(self._rendezvous(), **own) if spec["launcher"] else own
+
+    def _child_variables(self, child: Dict[str, Any]) -> Dict[str, str]:
+        """Slurm has brought the rest, as the script that submitted the child had set it."""
+        ours = {k: v for k, v in self._spec["env"].items() if k.startswith("SLURM_CI_")}
+        return dict({k: self.env.get(k, v) for k, v in ours.items()}, **child["env"])
+
+    def _exports_all(self) -> bool:
+        return self.env.get("SLURM_EXPORT_ENV", "ALL").upper().split(",")[0] == "ALL"
+
+    def _restore_login_environment(self) -> None:
+        """dash drops exported functions, such as `module`, and `--export=NONE` drops it all."""
+        login: Dict[str, str] = files.read_json(self._attempt.login) or {}
+        if self._exports_all():
+            login = {name: value for name, value in login.items() if not name.isidentifier()}
+        named = re.findall(r"(?:^|,)(\w+)=", self.env.get("SLURM_EXPORT_ENV", ""))
+        for name, value in login.items():
+            if name not in self.env or not (name in named or _OF_THE_NODE.match(name)):
+                self.env[name] = value
+
+    def _load_probe(self) -> Dict[str, str]:
+        spec = self._spec
+        if spec["module"]:
+            return {}
+        probing = self.probe.load(self.env)
+        if spec["races"] is not None:
+            from slurm_ci.tracer import install
+
+            install.prepare(self._attempt.trace, spec["races"], self.env, spec["workdir"])
+            self._traced = True
+        return probing
+
+    def _sh(self) -> List[str]:
+        """A shell for our own lines that keeps exported functions, and does not read BASH_ENV."""
+        bash = not self._spec["container"] and shutil.which("bash", path=self.env.get("PATH"))
+        return [bash, "--posix", "-c"] if bash else ["/bin/sh", "-c"]
 
     def clean_up(self) -> None:
         if self._container:
@@ -92,11 +158,13 @@ class Launch:
 
             return [*kit.module_argv(spec["module"]), script]
         if spec["shell"]:
-            return ["/bin/sh", "-c", _SHELL, script, *spec["args"]]
-        # Read the shebang ourselves: shared file systems are often mounted noexec.
-        with open(script, "rb") as file:
-            interpreter = os.fsdecode(file.readline()[2:]).strip().split(None, 1)
-        return [*interpreter, script, *spec["args"]]
+            return [*self._sh(), _SHELL, script, *spec["args"]]
+        return [*self._interpreter(), script, *spec["args"]]
+
+    def _interpreter(self) -> List[str]:
+        """Read the shebang ourselves: shared file systems are often mounted noexec."""
+        with open(self._script_file, "rb") as file:
+            return os.fsdecode(file.readline()[2:]).strip().split(None, 1)
 
     def _launcher(self, script: List[str]) -> Tuple[Optional[List[str]], List[str]]:
         env = self.env
@@ -105,7 +173,7 @@ class Launch:
             # Since Slurm 22.05, srun does not inherit this from sbatch.
             if "SLURM_CPUS_PER_TASK" in env:
                 srun.append("--cpus-per-task=" + env["SLURM_CPUS_PER_TASK"])
-            return srun, ["/bin/sh", "-c", _RANK, "rank", *script]
+            return srun, [*self._sh(), _RANK, "rank", *script]
         if self._spec["launcher"] != "torchrun":
             return None, script
         nodes, gpus = int(env["SLURM_JOB_NUM_NODES"]), gpu_count(env)
@@ -122,7 +190,7 @@ class Launch:
             env.pop(name, None)
         options = [f"--nnodes={nodes}", f"--nproc_per_node={ranks}", "--no_python"]
         options += ["--master_addr=" + env["MASTER_ADDR"], "--master_port=" + env["MASTER_PORT"]]
-        return srun, ["/bin/sh", "-c", _TORCHRUN, "torchrun", *options, *script]
+        return srun, [*self._sh(), _TORCHRUN, "torchrun", *options, *script]
 
     def _rendezvous(self) -> Dict[str, str]:
         """The batch script runs on the first node, as does rank 0. Its name may not resolve."""

@@ -3,103 +3,100 @@
 import contextlib
 import os
 import re
-import select
 import shutil
 import signal
 import subprocess
 import sys
 import time
-from typing import Any, Dict, Optional, Tuple
+from typing import Any, Dict, List, Optional, Tuple
 
-from slurm_ci.agent import commands, files, layout, lease, locks, queued
+from slurm_ci.agent import commands, files, layout, lease, locks, preemption, queued
 from slurm_ci.agent.failure import Failure
 from slurm_ci.agent.supervisor import processes
 from slurm_ci.agent.supervisor.crash import Crash
 from slurm_ci.agent.supervisor.launch import Launch, gpu_count
+from slurm_ci.agent.supervisor.output import Output, OwnFiles
+from slurm_ci.agent.supervisor.signals import Signals
 
 DUPLICATE = 75
-_FORWARDED = ("HUP", "INT", "QUIT", "USR1", "USR2", "ALRM", "TERM", "URG", "XCPU")
 
 Cause = Tuple[str, str]
 """Why we ended the script ourselves: a kind, and words for the user."""
 
 
 class Supervisor:
-    def __init__(self, folder: str) -> None:
-        run = layout.Run(os.path.dirname(os.path.dirname(folder)))
-        self.attempt = run.attempt(os.path.basename(folder))
+    def __init__(self, folder: str, child_folder: Optional[str] = None) -> None:
+        """With `child_folder`, it supervises a job that the attempt's script has submitted."""
+        self.attempt = layout.attempt_at(folder)
         self.spec = files.read_json(self.attempt.spec)
-        self.in_slurm = self.spec["where"] == "slurm"
+        if self.spec is None:
+            raise Failure("its run was removed")
+        self.is_child = child_folder is not None
+        self.in_slurm = self.spec["where"] == "slurm" or self.is_child
         env = os.environ if self.in_slurm else {}
         self.part = env.get("SLURM_JOB_ID", "0")
         self.job = env.get("SLURM_ARRAY_JOB_ID", self.part)
         self.index = env.get("SLURM_ARRAY_TASK_ID")
         self.restart = int(env.get("SLURM_RESTART_COUNT", 0))
-        self.lease = lease.Watch(run)
-        self.launch = Launch(self.attempt, self.spec)
-        self.child: Optional[subprocess.Popen[bytes]] = None
-        self.terminated = False
-        self._continued = float("-inf")
+        self.lease = lease.Watch(self.attempt.run)
+        self.launch = Launch(self.attempt, self.spec, child_folder, f"{self.part}.{self.restart}")
+        self.script: Optional[subprocess.Popen[bytes]] = None
+        self.facts: Dict[str, Any] = {}
+        """What the end mark says, besides how the script ended."""
         self._crash: Optional[Crash] = None
-        self._wake, self._waker = os.pipe()
+        self._output: Optional[Output] = None
+        self._own_files: Optional[OwnFiles] = None
+        self._signals: Signals
+        self._slurms_files = self._take_over_output() if self.is_child else None
+
+    def _take_over_output(self) -> Tuple[int, int]:
+        """Slurm has opened a child's own files for us. Our stdout is to be its log."""
+        out = os.dup(1)
+        error = out if os.path.sameopenfile(1, 2) else os.dup(2)
+        name = "child-" + (f"{self.job}_{self.index}" if self.index else self.job)
+        log = os.open(self.attempt.log(name), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        os.dup2(log, 1)
+        os.dup2(log, 2)
+        return out, error
 
     def supervise(self) -> int:
-        if not self._claim():
+        if not self.is_child and not self._claim():
             say("another job already runs this attempt, so this duplicate does nothing")
             return DUPLICATE
-        self._listen()
-        facts: Dict[str, Any] = {}
+        self._signals = Signals()
         try:
-            cause = self._admit() or self._run(facts)
+            cause = self._admit() or self._run()
         except (Failure, OSError) as error:
             cause = "setup", str(error)
+        self._signals.dismiss_witness()
         if cause:
             say(cause[1])
         if cause or not self.in_slurm:
             self._end_processes(1.0 if cause and cause[0] == "stopped" else 2.0)
+        code = self.script.wait() if self.script else 1
         try:
-            self.launch.clean_up()
+            self._clean_up()
         except (Failure, OSError) as error:
             say(str(error))
             cause = cause or ("setup", str(error))
-        code = self.child.wait() if self.child else 1
-        if self._crash:
-            facts["kill"] = self._crash.record()
-        self._finish(code, cause, facts)
+        self._finish(code, cause)
         return (code or 1) if cause else code
 
     def _claim(self) -> bool:
         me = self.job if self.in_slurm else str(os.getpid())
         claim = {"job": me, "process": locks.this_process()}
-        files.write_json(self.attempt.claim, claim, exclusive=True)
+        self.lease.outlast(lambda: files.write_json(self.attempt.claim, claim, exclusive=True))
         return bool(files.read_json(self.attempt.claim)["job"] == me)
 
     def _mark(self, event: str, **facts: Any) -> None:
         facts.update(key=self.attempt.key, job=self.job, part=self.part, index=self.index)
-        facts.update(restart=self.restart, event=event, time=time.time())
-        files.write_json(self.attempt.mark(self.part, self.restart, event), facts)
-
-    def _listen(self) -> None:
-        os.set_blocking(self._waker, False)
-        signal.set_wakeup_fd(self._waker)
-        for name in (*_FORWARDED, "CONT", "CHLD"):
-            signal.signal(getattr(signal, "SIG" + name), self._on_signal)
-
-    def _on_signal(self, number: int, _: Any) -> None:
-        if number == signal.SIGCONT:
-            self._continued = time.monotonic()
-        elif number == signal.SIGTERM and not self.in_slurm:
-            self.terminated = True
-        elif number == signal.SIGTERM and time.monotonic() - self._continued < 5:
-            # Slurm ends a job with SIGCONT and SIGTERM to every process: the script has its own.
-            self.terminated = True
-        elif number != signal.SIGCHLD and self.child and self.child.returncode is None:
-            # `--signal=B:` reaches the batch process alone.
-            processes.send([self.child.pid], number)
-
-    def _sleep(self, seconds: float) -> None:
-        if select.select([self._wake], [], [], seconds)[0]:
-            os.read(self._wake, 4096)
+        facts.update(restart=self.restart, event=event, time=time.time(), child=self.is_child)
+        path = self.attempt.mark(self.part, self.restart, event)
+        if event == "ending":  # It only hastens the verdict, and the script is waiting.
+            with contextlib.suppress(OSError):
+                files.write_json(path, facts)
+        else:
+            self.lease.outlast(lambda: files.write_json(path, facts))
 
     def _unwanted(self) -> Optional[Cause]:
         run = self.attempt.run
@@ -112,7 +109,7 @@ class Supervisor:
             with contextlib.suppress(OSError):
                 files.write_json(run.stop, {"reason": reason, "verdict": "error"}, exclusive=True)
             return "lease", "stopped: " + reason
-        if self.terminated and not (self.in_slurm and self.child):
+        if self._signals.terminated and not (self.in_slurm and self.script):
             return "terminated", "ended by a SIGTERM from outside"
         return None
 
@@ -121,12 +118,21 @@ class Supervisor:
         if not cause and not self.lease.confirmed:
             self._mark("waiting")
         while not cause and not self.lease.confirmed:
-            self._sleep(min(self.lease.period, 0.5))
+            self._signals.sleep(min(self.lease.period, 0.5))
+            self._signals.forward(None)
             cause = self._unwanted()
         return cause
 
-    def _run(self, facts: Dict[str, Any]) -> Optional[Cause]:
-        argv, env = self.launch.command(self.part), self.launch.env
+    def _start(self) -> "subprocess.Popen[bytes]":
+        argv, env = self.lease.outlast(lambda: self.launch.command(self.part)), self.launch.env
+        if self._slurms_files is None:
+            own = OwnFiles(self.attempt, self.spec.get("own_logs", {}), self.launch.workdir)
+            self._own_files = own
+            for words in own.skipped:
+                say(words)
+        self._output = output = Output(*(self._slurms_files or (own.out, own.error)))
+        if "SLURM_CI_EVENTS" in env:
+            env.update(output.variables(env["SLURM_CI_EVENTS"]))
         self._mark(
             "start",
             nodes=env.get("SLURM_JOB_NODELIST", "") if self.in_slurm else "",
@@ -134,22 +140,32 @@ class Supervisor:
             gpu=_gpu_type(env) if self.spec["name_gpu"] else "",
             cluster=env.get("SLURM_CLUSTER_NAME", ""),
             stepmgr="SLURM_STEPMGR" in env,
+            tasks=int(env.get("SLURM_ARRAY_TASK_COUNT", 1)) if self.index else 1,
         )
         processes.adopt_orphans()
-        self.child = subprocess.Popen(argv, env=env, cwd=self.spec["workdir"])
+        script = subprocess.Popen(
+            argv, env=env, cwd=self.launch.workdir, stdout=output.stdout, stderr=output.stderr
+        )
+        output.start()
+        return script
+
+    def _run(self) -> Optional[Cause]:
+        self.script = script = self._start()
         if self.spec["kill"]:
-            self._crash = Crash(self.attempt.path, self.spec["kill"], self.part, env)
+            self._crash = Crash(self.attempt.path, self.spec["kill"], self.part, self.launch.env)
         began = heard = time.monotonic()
         size, announced = -1, False
-        while self._running(self.child):
-            self._sleep(self.lease.period if self.in_slurm else 0.2)
-            if self.terminated and not announced:
+        while self._running(script):
+            self._signals.sleep(self.lease.period if self.in_slurm else 0.2)
+            if self.in_slurm or not self._signals.terminated:
+                self._signals.forward(script.pid if self._running(script) else None)
+            if self._signals.terminated and not announced:
                 announced = True
                 self._mark("ending")
             now, silence, limit = time.monotonic(), self.spec["silence"], self.spec["limit"]
-            if silence and os.fstat(1).st_size != size:
-                size, heard = os.fstat(1).st_size, now
-            if not self._running(self.child):
+            if silence and self._logged() != size:
+                size, heard = self._logged(), now
+            if not self._running(script):
                 break
             cause = self._unwanted()
             if silence and not cause and now - heard > silence:
@@ -160,18 +176,28 @@ class Supervisor:
                 return cause
         if self._crash and self._crash.happened():
             return "killed", "killed on purpose, to test resuming"
-        if self.in_slurm and self.child.returncode == 0 and not self._is_watched():
-            facts["derived"] = self._derived_exit_code()
+        if self.in_slurm and (self._signals.terminated or not self._is_watched()):
+            self.facts.update(self._ask_slurm())
         return None
 
+    def _logged(self) -> int:
+        """A script that waits for its child jobs is not silent while they write."""
+        logs, start = self.attempt.run.logs, self.attempt.key + "@child-"
+        has_children = os.path.isdir(self.attempt.children)
+        names = (
+            [name for name in files.names(logs) if name.startswith(start)] if has_children else []
+        )
+        return os.fstat(1).st_size + sum(files.size(f"{logs}/{name}") for name in names)
+
     @staticmethod
-    def _running(child: "subprocess.Popen[bytes]") -> bool:
-        while child.poll() is None:
+    def _running(script: "subprocess.Popen[bytes]") -> bool:
+        while script.poll() is None:
             ended = os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
             if ended is None:
                 return True
-            if ended.si_pid != child.pid:  # An orphan that we adopted.
-                os.waitpid(ended.si_pid, 0)
+            if ended.si_pid != script.pid:  # An orphan that we adopted.
+                with contextlib.suppress(ChildProcessError):  # Or another thread's own child.
+                    os.waitpid(ended.si_pid, 0)
         return False
 
     def _hung(self, silence: float) -> Cause:
@@ -188,31 +214,60 @@ class Supervisor:
     def _is_watched(self) -> bool:
         run, cluster = self.attempt.run, os.environ.get("SLURM_CLUSTER_NAME", "")
         try:
-            return files.read_json(run.watched) == cluster and lease.just_renewed(run)
+            promised = not self.is_child and files.read_json(run.watched) == cluster
+            return promised and lease.just_renewed(run)
         except OSError:
             return False
 
-    def _derived_exit_code(self) -> Optional[str]:
-        """The worst step's exit code. Slurm forgets it in minutes, and may keep no accounts."""
-        env = commands.for_queries(self.launch.env)
+    def _ask_slurm(self) -> Dict[str, Any]:
+        """What Slurm knows of the job now. It forgets in minutes, and may keep no accounts."""
         query = ["scontrol", "--details", "--oneliner", "show", "job", self.part]
-        shown = commands.run(query, env, 5)["out"]
-        own = [line for line in shown.splitlines() if line.startswith(f"JobId={self.part} ")]
-        codes = re.findall(
-            r"\bDerivedExitCode=(\S+)", shown if self.index is None else "".join(own)
-        )
-        return max(codes, key=lambda code: code != "0:0") if codes else None
+        lines = commands.run(query, commands.for_queries(dict(os.environ)), 5)["out"].splitlines()
+        own = [line for line in lines if line.startswith(f"JobId={self.part} ")]
+        codes = re.findall(r"\bDerivedExitCode=(\S+)", "\n".join(own if self.index else lines))
+        facts: Dict[str, Any] = {
+            "derived": max(codes, key=lambda code: code != "0:0") if codes else None,
+            "preempted": any(preemption.preempted(line) for line in own),
+        }
+        if own:
+            # A SIGTERM may be only the warning that `--signal` asks for. And a script may end
+            # before the SIGTERM of its job's cancelling has reached us.
+            facts["terminated"] = not re.search(r"\bJobState=(RUNNING|SUSPENDED)\b", own[0])
+        return facts
 
-    def _finish(self, code: int, cause: Optional[Cause], facts: Dict[str, Any]) -> None:
+    def _clean_up(self) -> None:
+        if self._output:
+            self._output.finish()
+        if self._own_files:
+            self._own_files.remove_outside()
+        if self._crash:
+            self.facts["kill"] = self._crash.record()
+        self.launch.clean_up()
+        if self.script:
+            self.facts["evidence"] = self._evidence()
+
+    def _evidence(self) -> Dict[str, Any]:
+        try:
+            evidence = self.launch.probe.summary(self.launch.env)
+        except (ValueError, LookupError, TypeError, AttributeError, SyntaxError) as error:
+            raise Failure(f"a bug in slurm-ci: cannot read the job's records: {error!r}") from None
+        notices: List[str] = evidence.pop("notices", [])
+        for words in notices:
+            say(words)
+        return evidence
+
+    def _finish(self, code: int, cause: Optional[Cause]) -> None:
+        self.facts.setdefault("terminated", self._signals.terminated)
         try:
             self._mark(
                 "end",
-                code=code if self.child else None,
+                code=code if self.script else None,
                 cause=cause,
-                terminated=self.terminated,
+                signals=self._signals.received[:100],
                 log=os.fstat(1).st_size,
+                log_name=os.path.basename(os.readlink("/proc/self/fd/1")),
                 outputs=files.usage(self.attempt.output),
-                **facts,
+                **self.facts,
             )
         except OSError as error:
             say(f"could not record the job's end: {error}")
@@ -226,6 +281,15 @@ class Supervisor:
                 queued.cancel(list(queued.below(run.path, "", env, 20)), "", env, 20)
         except Failure as error:
             say(f"could not cancel the run's queued jobs, which will do no work: {error}")
+
+    def hand_over(self) -> None:
+        """After a clean end, let the job's repeat have this allocation."""
+        evidence = self.facts.get("evidence", {})
+        troubled = any(evidence.get(key) for key in ("failure", "step", "stale", "children"))
+        if self.spec.get("repeat") and not (self.is_child or troubled or self._signals.received):
+            from slurm_ci.agent import repeats
+
+            repeats.hand_over(self.attempt, self.spec["repeat"], self.part, self.restart)
 
 
 def _gpu_type(env: Dict[str, str]) -> str:
@@ -241,10 +305,18 @@ def say(words: str) -> None:
 
 
 def main() -> None:
-    supervisor = Supervisor(sys.argv[1])
+    try:
+        supervisor = Supervisor(*sys.argv[1:3])
+    except (Failure, OSError) as error:
+        sys.exit(f"slurm-ci: this job does nothing: {error}")
     if supervisor.in_slurm:
         code = supervisor.supervise()
+        if code == 0:
+            supervisor.hand_over()
     else:
+        from slurm_ci.agent import guard
+
+        guard.fork(sys.argv[1])
         alive = locks.Lock(supervisor.attempt.alive)
         if not alive.acquire(timeout=5):
             sys.exit(DUPLICATE)

@@ -1,0 +1,1 @@
+"""Child jobs: those that a job's script submits."""

@@ -1,0 +1,154 @@
+"""Find the script, and the command in it, that a record speaks of."""
+
+import os
+import re
+from typing import Any, Dict, List, NamedTuple, Optional, Sequence
+
+from slurm_ci.agent import layout
+from slurm_ci.agent.evidence import records
+from slurm_ci.agent.shell import programs
+from slurm_ci.agent.shell.syntax import Node, Script
+
+_INLINE = ("", "environment", "main", "bash")
+
+
+class Source(NamedTuple):
+    script: Script
+    name: str
+    own: bool
+    """Whether it is the job's, and not a site's or a tool's."""
+    added_lines: int = 0
+
+
+class Site(NamedTuple):
+    source: Source
+    node: Node
+
+    @property
+    def script(self) -> Script:
+        return self.source.script
+
+    def __str__(self) -> str:
+        line = self.script.line(self.node) - self.source.added_lines
+        command = " ".join(self.script.source(self.node).replace("\\\n", " ").split())
+        shown = command if len(command) <= 120 else command[:120].rpartition(" ")[0] + " ..."
+        return f"`{shown}` ({self.source.name}, line {line})"
+
+
+class Sources:
+    def __init__(self, attempt: layout.Attempt, events: str, main: Dict[str, Any]) -> None:
+        """`main` has the `path` of the job's script, its `name` and its `added_lines`."""
+        self._attempt = attempt
+        self._events = events
+        self._main = main
+        self._read: Dict[str, Source] = {}
+
+    @property
+    def main(self) -> Source:
+        return self.file(self._main["path"])
+
+    def file(self, path: str) -> Source:
+        real = os.path.realpath(path)
+        if real not in self._read:
+            script, tree = Script(records.content(real)), os.path.realpath(self._attempt.tree)
+            if real == os.path.realpath(self._main["path"]):
+                source = Source(script, self._main["name"], True, self._main["added_lines"])
+            elif layout.within(tree, real):
+                installed = os.path.exists(os.path.dirname(real) + "/python")
+                source = Source(script, os.path.relpath(real, tree), not installed)
+            else:
+                source = Source(script, path, layout.within(os.path.dirname(tree), real))
+            self._read[real] = source
+        return self._read[real]
+
+    def text(self, text: str, name: str, own: bool = True) -> Source:
+        return self._read.setdefault(f"{own} {text}", Source(Script(text), name, own))
+
+    def of_frame(self, place: records.Place, index: int) -> Source:
+        shell = place[-1]
+        file = shell.frames[index][0]
+        if file in _INLINE:
+            text = records.content(f"{self._events}/{shell.name}.text")
+            return self.text(text, "the text of `bash -c`", self._is_own(place[:-1]))
+        paths = [os.path.join(folder, file) for folder in shell.folders]
+        return self.file(next(filter(os.path.isfile, paths), paths[0]))
+
+    def _is_own(self, place: records.Place) -> bool:
+        shells = [n for n, shell in enumerate(place) if shell.frames]
+        return not shells or self.of_frame(place[: shells[-1] + 1], 0).own
+
+    def of_command(self, place: records.Place, command: str, nth: int = 0) -> Optional[Site]:
+        """The `nth` on its line of those that bash prints as `command`."""
+        parsed = Script(command).commands
+        if not place or not place[-1].frames or not parsed:
+            return None
+        source, line = self.of_frame(place, 0), place[-1].frames[0][1]
+        near = _near(source.script, line)
+        for same in (_letters, _first_word):
+            found = [node for node in near if same(node) == same(parsed[0])]
+            if found:
+                return Site(source, found[min(nth, len(found) - 1)])
+        return None
+
+    def on_line(self, place: records.Place, index: int) -> List[Site]:
+        source = self.of_frame(place, index)
+        near = _near(source.script, place[-1].frames[index][1])
+        return [Site(source, node) for node in near]
+
+    def caller(self, place: records.Place, index: int, callee: Optional[Site]) -> Optional[Site]:
+        """The command of this frame that called a function, read a file or started a shell."""
+        sites = self.on_line(place, index)
+        function = callee and function_of(callee.node)
+        wanted = [function.words[0]] if function else ["source", "."]
+        named = [site for site in sites if programs.name(site.script, site.node) in wanted]
+        work = [site for site in sites if programs.is_work(site.script, site.node)]
+        return next(iter((named if index else []) or work), None)
+
+
+def function_of(node: Node) -> Optional[Node]:
+    return next((each for each in node.ancestors() if each.kind == "function"), None)
+
+
+def _near(script: Script, line: int) -> List[Node]:
+    """For a command of several lines, bash may give any of them, or one of its pipeline's."""
+    exact = [n for n in script.commands if script.line(n) <= line <= script.last_line(n)]
+    outer = [_outermost_line(node) for node in script.commands]
+    wider = [
+        node
+        for node, whole in zip(script.commands, outer)
+        if script.line(whole) <= line <= script.last_line(whole) + 2 * (whole.kind == "command")
+    ]
+    return exact + [node for node in wider if node not in exact]
+
+
+def _outermost_line(node: Node) -> Node:
+    """The command that holds this one in a `$(...)`, or else its pipeline."""
+    owners = [each for each in node.ancestors() if each.kind == "command"]
+    return owners[-1] if owners else node.parent or node
+
+
+def _letters(node: Node) -> str:
+    return re.sub(r"\W", "", "".join(node.words))
+
+
+def _first_word(node: Node) -> Optional[str]:
+    """Bash reprints `$'...'` and `$(...)`, so that commands which have them may read otherwise."""
+    reprinted = any("$(" in word or "$'" in word for word in node.words)
+    return node.words[0].partition("=")[0] if reprinted else _letters(node)
+
+
+def running(sites: Sequence[Site], argv: Sequence[str]) -> List[Site]:
+    """Those of these commands that can have started a process with this command line."""
+    scored = []
+    for site in sites:
+        words = programs.words(site.script, site.node)
+        if words and programs.is_work(site.script, site.node):
+            names = {os.path.basename(word) for word in words}
+            shared = [word for word in argv if os.path.basename(word) in names]
+            # A word that is written out, and is not in the command line, rules a command out.
+            plain = [word for word in words[1:] if not re.search(r"[$*?`~{]", word)]
+            indirect = words[0].startswith("$") or words[0] == "eval"
+            if (shared and set(plain) <= set(argv)) or indirect:
+                scored.append((len(shared), site))
+    best = max((score for score, _ in scored), default=0)
+    return [site for score, site in scored if score == best]

@@ -1,0 +1,1 @@
+"""Read shell scripts: which commands are work, and whether a script deals with their failure."""

@@ -1,0 +1,92 @@
+"""Load the probe into one run of a script, and sum up what it saw."""
+
+import os
+import shutil
+import sys
+import tempfile
+from typing import Any, Dict, List, Mapping, Optional
+
+from slurm_ci.agent import files, layout
+from slurm_ci.probe import install
+
+_SLURM_COMMANDS = ["srun", "sbatch", "scancel", "scontrol"]
+
+
+class Probe:
+    def __init__(
+        self, attempt: layout.Attempt, spec: Dict[str, Any], main: Dict[str, Any], part: str
+    ) -> None:
+        """`main` describes the script: its `path`, `name`, `added_lines`, `batch` and `origin`."""
+        self._attempt = attempt
+        self._spec = spec
+        self._main = main
+        self._part = part
+        self.events = f"{attempt.trace}/events/{part}"
+        self.unseen: List[str] = []
+        self._local: Optional[str] = None
+
+    def load(self, env: Mapping[str, str]) -> Dict[str, str]:
+        """The variables that load it. A job whose probe cannot be written runs without."""
+        try:
+            os.makedirs(self.events, exist_ok=True)
+            added = install.prepare(self._attempt.trace, env)
+            added.update(SLURM_CI_EVENTS=self.events, SLURM_CI_CALLER="")
+            if self._spec["where"] != "runner":
+                added.update(self._wrap_slurm(env))
+            if self._loses_pythonpath():
+                path = added.get("PATH", env.get("PATH", os.defpath))
+                added["PATH"] = f"{self._attempt.trace}/shims:{path}"
+        except OSError as error:
+            self.unseen.append(f"anything inside the job, since the probe failed to load: {error}")
+            return {}
+        return added
+
+    def _loses_pythonpath(self) -> bool:
+        """Only in bash can we put our folder back after the script has replaced that variable."""
+        with open(self._main["path"], "rb") as file:
+            shebang, text = file.readline(), file.read()
+        return b"bash" not in shebang and b"python" not in shebang and b"PYTHONPATH=" in text
+
+    def _wrap_slurm(self, env: Mapping[str, str]) -> Dict[str, str]:
+        folder = f"{self._attempt.trace}/bin/{self._part}"
+        if os.statvfs(self.events).f_flag & os.ST_NOEXEC or ":" in folder:
+            folder = self._local = tempfile.mkdtemp(prefix="slurm-ci-")
+        if os.statvfs(self._local or self.events).f_flag & os.ST_NOEXEC or " " in sys.executable:
+            self.unseen.append("its calls of srun and sbatch, since no folder may hold programs")
+            return {}
+        settings = {
+            "events": self.events,
+            "kit": self._attempt.run.kit,
+            "attempt": self._attempt.path,
+            "batch": self._main["batch"],
+            "script": self._main["origin"],
+        }
+        return install.wrap_slurm(folder, self._attempt.trace, settings, _SLURM_COMMANDS, env)
+
+    def summary(self, env: Mapping[str, str]) -> Dict[str, Any]:
+        """Call it after the script has ended. Step logs are among its `notices`."""
+        if self._local:
+            shutil.rmtree(self._local, ignore_errors=True)
+        if not files.names(self.events):
+            return {"unseen": self.unseen}
+        from slurm_ci.agent.evidence import records
+
+        recorded = records.Records(self.events)
+        steps = recorded.of_program("srun")
+        found: Dict[str, Any] = {
+            "children": recorded.of_program("sbatch"),
+            "cancelled": [record["arguments"] for record in recorded.of_program("scancel")],
+            "unseen": [],
+        }
+        if recorded.need_judging():
+            from slurm_ci.agent.evidence import summary
+
+            found.update(summary.summarise(self._attempt, self._spec, self._main, recorded))
+        if any(word.startswith(("-o", "-e", "--o", "--e")) for s in steps for word in s["argv"]):
+            from slurm_ci.agent.supervisor import steplogs
+
+            try:
+                found["notices"] = steplogs.keep(self._attempt, steps, env)
+            except OSError as error:
+                found["notices"] = [f"could not keep the logs of its steps: {error}"]
+        return dict(found, unseen=self.unseen + found["unseen"])

@@ -1,0 +1,21 @@
+"""A job's own JUnit files: a failed test fails the job, whatever its script exited with."""
+
+from pathlib import Path
+
+from slurm_ci.report import testcases
+from slurm_ci.result import CheckResult, Verdict
+
+_MOST_BYTES = 256 << 20
+_MOST_FILES = 200_000
+
+
+def check(artifacts: Path) -> CheckResult | None:
+    """None unless a test failed."""
+    tests = testcases.collect(artifacts, _MOST_BYTES, _MOST_FILES)
+    if not tests.failed:
+        return None
+    reason = (
+        f"{len(tests.failed)} of {tests.total} tests failed, first {tests.failed[0].name}, though "
+        "the script exited 0; if that is expected, set `allow-step-failures`"
+    )
+    return CheckResult(name="junit", verdict=Verdict.FAILED, reason=reason)

@@ -1,0 +1,133 @@
+"""Stands first on the job's PATH as srun, sbatch, scancel and scontrol, and runs the real one."""
+
+import os
+import signal
+import sys
+
+from . import events
+
+_FORWARDED = [
+    getattr(signal, "SIG" + name)
+    for name in ["TERM", "INT", "HUP", "QUIT", "USR1", "USR2", "ALRM", "CONT"]
+]
+
+
+def given_environment() -> "dict[str, str]":
+    """As it was before Python started, which may add a locale."""
+    pairs = (item.partition("=") for item in events.read_proc(os.getpid(), "environ").split("\0"))
+    return {name: value for name, equals, value in pairs if name and equals} or dict(os.environ)
+
+
+def find(name: str, env: "dict[str, str]") -> "str | None":
+    """The next program of this name on PATH that is not one of these wrappers."""
+    for folder in env.get("PATH", os.defpath).split(":"):
+        path = os.path.join(folder, name)
+        ours = os.path.lexists(os.path.join(folder, ".slurm-ci-wrapper"))
+        if not ours and os.path.isfile(path) and os.access(path, os.X_OK):
+            return path
+    return None
+
+
+def become(argv: "list[str]", env: "dict[str, str]") -> None:
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these.
+        signal.signal(number, signal.SIG_DFL)
+    os.execve(argv[0], argv, env)
+
+
+class Call:
+    """The real command as a child, which gets this process's signals and dies with it."""
+
+    def __init__(self, argv: "list[str]", env: "dict[str, str]", capture: bool = False) -> None:
+        self.signals: list[int] = []
+        self.output, writer = os.pipe() if capture else (-1, -1)
+        parent = os.getpid()
+        unblocked = signal.pthread_sigmask(signal.SIG_BLOCK, _FORWARDED)
+        self._pid = os.fork()
+        if not self._pid:
+            try:
+                _die_with(parent)
+                os.setpgid(0, 0)  # Else a signal to the script's group would arrive twice.
+                if capture:
+                    os.dup2(writer, 1)
+                signal.pthread_sigmask(signal.SIG_SETMASK, unblocked)
+                become(argv, env)
+            except OSError as error:
+                os.write(2, os.fsencode(f"{argv[0]}: {error.strerror}\n"))
+            finally:
+                os._exit(126)
+        if capture:
+            os.close(writer)
+        for number in _FORWARDED:
+            signal.signal(number, self._forward)
+        signal.pthread_sigmask(signal.SIG_SETMASK, unblocked)
+
+    def _forward(self, number: int, _: object) -> None:
+        self.signals.append(int(number))
+        if self._pid:
+            os.kill(self._pid, number)
+
+    def wait(self) -> int:
+        """Its exit status, or minus the signal that killed it."""
+        os.waitid(os.P_PID, self._pid, os.WEXITED | os.WNOWAIT)
+        pid, self._pid = self._pid, 0
+        status = os.waitpid(pid, 0)[1]
+        return -os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
+
+
+def _die_with(parent: int) -> None:
+    try:
+        import ctypes
+    except ImportError:  # Then Slurm ends the step with the job.
+        return
+    set_parent_death_signal = 1
+    ctypes.CDLL(None).prctl(set_parent_death_signal, int(signal.SIGKILL), 0, 0, 0)
+    if os.getppid() != parent:
+        os._exit(137)
+
+
+def end_as(status: int) -> None:
+    if status < 0:
+        if -status != signal.SIGKILL:
+            signal.signal(-status, signal.SIG_DFL)
+        os.kill(os.getpid(), -status)
+    os._exit(status if status >= 0 else 128 - status)
+
+
+def _srun(argv: "list[str]", env: "dict[str, str]", folder: str) -> None:
+    record = events.name(folder, "srun")
+    events.write(record, dict(events.origin(), argv=["srun", *argv[1:]]))
+    env[events.CALLER] = env.get(events.CALLER, "") + "|step"
+    site = os.path.dirname(os.path.dirname(folder)) + "/site"
+    if site not in env.get("PYTHONPATH", "").split(":"):
+        env["PYTHONPATH"] = ":".join(filter(None, (site, env.get("PYTHONPATH"))))
+    call = Call(argv, env)
+    status = call.wait()
+    events.write(
+        record, {"status": 128 - status if status < 0 else status, "signals": call.signals}
+    )
+    end_as(status)
+
+
+def _scontrol(argv: "list[str]", env: "dict[str, str]", batch: str, script: str) -> None:
+    """Scripts find their repository from `Command=`, which would name our batch file."""
+    call = Call(argv, env, capture=True)
+    shown = b"".join(iter(lambda: os.read(call.output, 1 << 16), b""))
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    sys.stdout.buffer.write(shown.replace(os.fsencode(batch), os.fsencode(script)))
+    sys.stdout.flush()
+    end_as(call.wait())
+
+
+def main(settings: "dict[str, str]") -> None:
+    name, env = os.path.basename(sys.argv[0]), given_environment()
+    argv = [find(name, env) or settings[name], *sys.argv[1:]]
+    if name == "srun":
+        _srun(argv, env, settings["events"])
+    elif name == "sbatch":
+        sys.path.append(settings["kit"])
+        __import__("slurm_ci.agent.children.submit", fromlist=["main"]).main(argv, env, settings)
+    elif name == "scancel":
+        events.write(events.name(settings["events"], "scancel"), {"arguments": argv[1:]})
+    elif settings["script"] and any(word.lower().startswith("job") for word in argv[1:]):
+        _scontrol(argv, env, settings["batch"], settings["script"])
+    become(argv, env)

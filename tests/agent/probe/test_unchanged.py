@@ -1,0 +1,65 @@
+"""A watched script does and prints what it does under plain bash."""
+
+import pytest
+
+from tests.support.probed import Probed
+
+SCRIPTS = [
+    'echo a b; echo "$_"; false | true; echo "${PIPESTATUS[*]} $?"; false; echo $?',
+    "set -eux\nf() { echo $1; }\nf a\nx=$(f b)\n( f c ) | cat\nsleep 0 &\nwait\npython ok.py",
+    "set -e\nfalse && true\n! true\nf() { false; echo no; }\nf\necho no",
+    "set -E\ntrap 'echo err $? $LINENO $BASH_COMMAND' ERR\nf() { false; }\nf\nfalse\ndate >/dev/null",
+    "trap 'echo exit $?' EXIT\ntrap -p EXIT\nexit 3",
+    "trap -p EXIT\nold=$(trap -p EXIT)\necho \"[$old]\"\ntrap 'echo a' EXIT\ntrap - EXIT\ntrap -p EXIT",
+    "( trap 'echo inner' EXIT; echo a | cat )\necho b",
+    "bash -c \"trap 'echo inner' EXIT; echo a | cat\"",
+    "trap 'echo debug $BASH_COMMAND' DEBUG\nf() { echo in; }\nf\ntrap -p",
+    "g() { echo g; }\nf() { trap 'echo returned; trap - RETURN' RETURN; g; echo f; }\nf\ng",
+    "set -v\necho a\nf() { echo b; }\nf",
+    "exec 7>trace\nBASH_XTRACEFD=7\nset -x\necho a\nset +x\ncat trace",
+    "[[ abc =~ (b) ]]\necho a\necho ${BASH_REMATCH[1]}\nread -r <<<line\ncat /dev/null\necho $REPLY",
+    "RANDOM=1\necho $RANDOM\ntrue\necho $RANDOM",
+    "set -a\nA=1\nset +a\nenv | grep -c _slurm_ci",
+    "set -euo pipefail\nIFS=$'\\n\\t'\nset -C\nshopt -s nullglob failglob extglob\ntrue &\nwait\necho a",
+    "(exit 3) & a=$!\n(exit 4) & b=$!\nwait $a $b\necho $?\nwait $a\necho $?\nwait\necho $?",
+    "wait 99999999\necho $?\nkill 99999999\necho $?\nkill -l 9",
+    "sleep 9 & pid=$!\n{ kill $pid; wait $pid; } 2>/dev/null\necho $?",
+    "trap 'echo usr1 $1 $pid' USR1\npid=theirs\n( sleep 0.5; kill -USR1 $$; exec sleep 3 ) >&- 2>&- &\n"
+    "wait\necho $?\nwait $!\necho $?",
+    "trap 'echo term; exit 7' TERM\n( sleep 0.5; kill $$; exec sleep 3 ) >&- 2>&- &\nwait $!\necho no",
+    "bash -c 'echo $$ >pid; cd .; python -c \"import os; print(os.getpid() == int(open(\\\"pid\\\").read()))\"'",
+    'echo "[${PYTHONPATH-unset}]"\nexport PYTHONPATH=$PWD\npython $PYTHONPATH/ok.py\necho $PYTHONPATH',
+    "export PYTHONPATH=a:$PYTHONPATH\npython -c 'import sys; print(sys.path[1:3])'",
+    "PYTHONPATH=a\npython -c 'import sys; print(sys.path[1])'",
+    "PYTHONPATH=a python -c 'import sys; print(sys.path[1], sys.executable)'\nwhich python",
+    "echo 'echo theirs' >rc\nexport BASH_ENV=$PWD/rc\nbash -c 'echo a'",
+    "python boom.py\npython exit3.py\necho $?\npython -c 'import sys; sys.exit(\"words\")'",
+    "python -c 'import os, pickle, sys; print(pickle.loads(pickle.dumps(sys.exit)) is sys.exit)'",
+    "exec 9>lock\nflock 9\nls /proc/self/fd",
+    "readonly file=a pid=b status=c site=d flags=e\ntrue &\nwait\nkill -l 9\necho $file",
+    "exec 2>&-\necho a\nfalse\necho b",
+    "echo $# $1\nshift\necho $# $1\nf() { echo ${FUNCNAME[*]} $LINENO; caller; }\nf",
+]
+
+
+@pytest.mark.parametrize("script", SCRIPTS)
+@pytest.mark.parametrize("shell", ["bash", "bash -x"])
+def test_its_output_and_status_are_those_of_plain_bash(tmp_path, script, shell):
+    job = Probed(tmp_path)
+    plain, watched = job.plain(script, shell), job.run(script, shell)
+    assert (watched.returncode, watched.stdout) == (plain.returncode, plain.stdout)
+    if shell == "bash" or "$!" not in script:  # A trace would show process ids.
+        assert sorted(watched.stderr.splitlines()) == sorted(plain.stderr.splitlines())
+
+
+def test_a_probe_that_cannot_be_written_leaves_the_job_to_run_and_says_so(tmp_path):
+    job = Probed(tmp_path)
+    (job.tree.parent / "trace/events").write_text("in the way")
+    done = job.run("python ok.py")
+    assert done.stdout == "trained\n"
+    assert "the probe failed to load" in done.evidence["unseen"][0]
+
+
+def test_a_script_that_takes_the_debug_trap_is_said_to_be_partly_unseen(tmp_path):
+    unseen = Probed(tmp_path).run("date\ntrap 'echo a' DEBUG\ndate").evidence["unseen"]
+    assert "(job.sh, line 3)" in unseen[0]
