@@ -2,6 +2,7 @@
 
 import builtins
 import errno
+import hashlib
 import os
 import random
 import time
@@ -17,10 +18,10 @@ KEY = "prepare-" + "0" * 20
 
 
 def open_session(root, run_id=RUN, secret=None):
-    opened = sessions.Session(b"kit")
+    opened = sessions.Session()
     sessions.start(opened, str(root), "repo", None)
     private = {"job": {"secrets": {"TOKEN": secret} if secret else {}, "env": {}}}
-    runs.create(opened, run_id, {}, {}, private, 60)
+    runs.create(opened, run_id, {}, {}, private, 60, hashlib.sha256(b"kit").hexdigest(), b"kit")
     runs.drive(opened, run_id, run_id, 60, 0)
     return opened
 
@@ -158,7 +159,7 @@ def test_a_folder_that_only_resembles_ours_is_refused(tmp_path, theirs):
     make(tmp_path / "root/repo", *theirs)
     (tmp_path / "root/repo").chmod(0o755)
     with pytest.raises(Failure, match="did not make it"):
-        sessions.start(sessions.Session(b""), str(tmp_path / "root"), "repo", None)
+        sessions.start(sessions.Session(), str(tmp_path / "root"), "repo", None)
     assert not (tmp_path / "root/repo" / layout.MARKER).exists()
     assert (tmp_path / "root/repo").stat().st_mode & 0o777 == 0o755
 

@@ -13,9 +13,9 @@ from slurm_ci.agent.failure import Failure
 
 @pytest.fixture
 def session(tmp_path):
-    opened = sessions.Session(b"kit")
+    opened = sessions.Session()
     sessions.start(opened, str(tmp_path / "root"), "repo", None)
-    runs.create(opened, "run", {}, {}, {}, 60)
+    runs.create(opened, "run", {}, {}, {}, 60, hashlib.sha256(b"kit").hexdigest(), b"kit")
     runs.drive(opened, "run", "me", 60, 0)
     yield opened
     opened.let_go()
@@ -66,7 +66,7 @@ def test_news_continues_from_the_runners_offsets(session):
 
 
 def test_a_second_driver_is_refused(session):
-    other = sessions.Session(b"")
+    other = sessions.Session()
     other.scope = session.scope
     with pytest.raises(Failure, match="another process"):
         runs.drive(other, "run", "someone", 60, 0)
@@ -76,7 +76,7 @@ def test_a_folder_without_our_marker_is_neither_used_nor_removed(session, tmp_pa
     theirs = tmp_path / "root" / "theirs"
     theirs.mkdir()
     with pytest.raises(Failure, match="did not make it"):
-        sessions.start(sessions.Session(b""), str(tmp_path / "root"), "theirs", None)
+        sessions.start(sessions.Session(), str(tmp_path / "root"), "theirs", None)
     layout.remove_marked(str(theirs))
     assert theirs.exists()
 

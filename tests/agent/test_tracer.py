@@ -174,7 +174,7 @@ def test_it_installs_from_the_zip(tmp_path):
     with zipfile.ZipFile(str(tmp_path / "kit.zip"), "w") as kit:
         kit.writestr("slurm_ci/__init__.py", "")
         for file in package.glob("*.py"):
-            kit.write(str(file), "slurm_ci/tracer/" + file.name)
+            kit.write(str(file), f"slurm_ci/{file.parent.name}/{file.name}")
     code = (
         "import sys; sys.path.append('kit.zip'); from slurm_ci.tracer import install; "
         "print(install.prepare('trace', ['out'], {'PYTHONPATH': 'own'})['PYTHONPATH'])"

@@ -142,6 +142,7 @@ class Scope:
         self.images = path + "/images"
         self.once = path + "/once"
         self.data = path + "/data"
+        self.kit = path + "/.kit.zip"
         self.code_lock = path + "/code.lock"
         self.unswept = path + "/.unswept"
         """Present if a run was removed while its jobs may still have been in the queue."""

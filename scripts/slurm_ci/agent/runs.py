@@ -1,6 +1,7 @@
 """A run's record: create it, drive it, stop it, and remove it."""
 
 import contextlib
+import hashlib
 import os
 import time
 from typing import Any, Dict, List, Optional
@@ -12,16 +13,31 @@ from slurm_ci.agent.session import Session, operation
 
 @operation
 def create(
-    session: Session, run_id: str, facts: Dict[str, Any], plan: Any, private: Any, seconds: float
-) -> None:
+    session: Session,
+    run_id: str,
+    facts: Dict[str, Any],
+    plan: Any,
+    private: Any,
+    seconds: float,
+    kit: str,
+    data: bytes = b"",
+) -> bool:
+    """`kit` is the digest of the jobs' code. Returns False if that has to be sent, as `data`."""
     run = session.scope.run(run_id)
     if files.exists(run.plan):
-        return
+        return True
+    if data:
+        files.write(session.scope.kit, data)
+    elif files.size(session.scope.kit):
+        data = files.read_stamped(session.scope.kit)[0]
+    if hashlib.sha256(data).hexdigest() != kit:
+        return False
     layout.make_marked(run.path, dict(facts, created=time.time()), list(run.FOLDERS))
     lease.renew(run, seconds)
-    files.write(run.kit, session.kit)
+    files.write(run.kit, data)
     files.write_json(run.private, private, 0o600)
     files.write_json(run.plan, plan, 0o600)
+    return True
 
 
 @operation

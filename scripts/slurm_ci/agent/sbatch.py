@@ -2,6 +2,7 @@
 
 import os
 import zlib
+from typing import Dict, Mapping
 
 SHORT = {
     "A": "account", "a": "array", "B": "extra-node-info", "b": "begin", "C": "constraint",
@@ -56,6 +57,16 @@ def full_name(name: str) -> str:
         return "clusters"
     longer = [known for known in FLAGS | VALUED if known.startswith(name)]
     return longer[0] if len(longer) == 1 else name
+
+
+def of_pyxis(options: Mapping[str, str]) -> Dict[str, str]:
+    """pyxis's among a job's options, if they ask for a container."""
+    own = {
+        name: value
+        for name, value in options.items()
+        if name.startswith(("container-", "no-container-")) and name not in VALUED
+    }
+    return own if any(name.startswith(("container-im", "container-n")) for name in own) else {}
 
 
 def own_name(name: str, attempt: str) -> str:

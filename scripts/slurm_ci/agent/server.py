@@ -20,8 +20,8 @@ _FINISH_SECONDS = 200
 
 
 class Server:
-    def __init__(self, kit: bytes) -> None:
-        self._session = Session(kit)
+    def __init__(self) -> None:
+        self._session = Session()
         self._output = os.fdopen(os.dup(1), "wb")
         os.dup2(2, 1)  # A stray print must not corrupt the frames.
         self._writing = threading.Lock()

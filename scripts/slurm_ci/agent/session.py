@@ -28,8 +28,7 @@ def operation(function: F) -> F:
 
 
 class Session:
-    def __init__(self, kit: bytes) -> None:
-        self.kit = kit
+    def __init__(self) -> None:
         self.scope = layout.Scope("/nonexistent")
         self.driver: Optional[Lock] = None
         self.current: Optional[layout.Run] = None

@@ -115,6 +115,7 @@ def draw(plan: Plan, state: RunState, task: Task, attempt: AttemptState, place: 
         "launcher": job.launcher,
         "coverage": bool(job.coverage),
         "container": _container(state, task, job, paths, workdir, values),
+        "pyxis": dict(composed.pyxis) if composed else {},
         "inside": job.script is None or job.where != "slurm",
         "silence": job.timeouts.silence,
         "limit": job.timeouts.run,

@@ -12,6 +12,7 @@ from slurm_ci.pipeline.logs import Pump
 from slurm_ci.pipeline.site import Site
 from slurm_ci.pipeline.threads import background
 from slurm_ci.pipeline.tracker import Tracker
+from slurm_ci.remote import bundle
 from slurm_ci.result import Verdict
 
 _REMEMBERS_SECONDS = 300
@@ -45,14 +46,10 @@ class Station:
             self._fail(kind(stop["reason"]))
 
     def create(self, facts: dict[str, Any], plan: dict[str, Any], private: Any) -> None:
-        self.link.call(
-            "runs.create",
-            run_id=self.run.id,
-            facts=facts,
-            plan=plan,
-            private=private,
-            seconds=self.site.cluster.lease,
-        )
+        run = {"run_id": self.run.id, "facts": facts, "plan": plan, "private": private}
+        run |= {"seconds": self.site.cluster.lease, "kit": bundle.job_kit_digest()}
+        if not self.link.call("runs.create", **run):
+            self.link.exchange("runs.create", bundle.job_kit(), **run)
 
     def drive(self, patience: float) -> None:
         self.began = self.link.establish(

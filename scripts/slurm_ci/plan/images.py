@@ -1,10 +1,10 @@
 """Add a build task for each image that the selected jobs use."""
 
+from slurm_ci.agent.sbatch import full_name
 from slurm_ci.config.document import Map, merge
 from slurm_ci.config.job import Job
 from slurm_ci.config.load import Config
 from slurm_ci.plan.model import Task
-from slurm_ci.slurm import options
 
 _OF_THE_ACCOUNT = (
     *("account", "partition", "qos", "reservation"),
@@ -37,8 +37,8 @@ def _build(config: Config, name: str, key: str, on_runner: bool) -> Task:
         if problem := options.problem(option, value):
             raise config.top.at("images", key, "sbatch", option).error(problem)
     usual = merge(Map(), config.top.at("defaults").value or Map()).get("sbatch") or {}
-    inherited = set(_OF_THE_ACCOUNT) - {options.full_name(option) for option in image.sbatch}
-    sbatch = {k: v for k, v in usual.items() if options.full_name(k) in inherited and "${" not in v}
+    inherited = set(_OF_THE_ACCOUNT) - {full_name(option) for option in image.sbatch}
+    sbatch = {k: v for k, v in usual.items() if full_name(k) in inherited and "${" not in v}
     job = Job.model_validate(
         {
             "run": f"prepare the image {key}",

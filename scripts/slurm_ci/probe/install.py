@@ -59,7 +59,12 @@ def wrap_slurm(
     _programs(folder, ".slurm-ci-wrapper", text.encode("utf-8", "backslashreplace"), list(real))
     inherited = env.get("SLURM_CI_BIN")
     others = [entry for entry in env.get("PATH", os.defpath).split(":") if entry != inherited]
-    path = ":".join([folder, *others])
+    # No further forward than it has to be, since scripts and people read the front of PATH.
+    first = min(
+        others.index(os.path.dirname(path)) if os.path.dirname(path) in others else 0
+        for path in real.values()
+    )
+    path = ":".join([*others[:first], folder, *others[first:]])
     return {"PATH": path, "SLURM_CI_BIN": folder, "SLURM_CI_SBATCH": real.get("sbatch", "")}
 
 

@@ -16,7 +16,7 @@ fi
 declare -A _slurm_ci=(
     [probe]=$SLURM_CI_PROBE [events]=${SLURM_CI_EVENTS-} [callers]=${SLURM_CI_CALLER-}
     [shell]=${HOSTNAME%%.*}-$$-$RANDOM [start]=${PWD//[,;|]/_} [process]=$BASHPID [count]=0 [depth]=9
-    [command]= [place]= [job]= [failed]=none [exit]= [bin]= [pipes]= [then]=
+    [command]= [place]= [job]= [failed]=none [exit]= [bin]= [path]=$PATH [pipes]= [then]=
 )
 _slurm_ci_jobs=()
 [[ :$PATH: != *:"${SLURM_CI_BIN-/}":* ]] || _slurm_ci[bin]=$SLURM_CI_BIN
@@ -93,9 +93,9 @@ _slurm_ci_note_file() {
 
 # Scripts replace these variables. A command that names PYTHONPATH sees it without our folder.
 _slurm_ci_keep_variables() {
-    local __site=${_slurm_ci[probe]}/site __shims=${_slurm_ci[probe]}/shims: __bin=${_slurm_ci[bin]}
+    local __site=${_slurm_ci[probe]}/site __shims=${_slurm_ci[probe]}/shims:
     [[ ${PATH-} != *"$__shims"* ]] || PATH=${PATH//"$__shims"/}
-    [[ -z $__bin || ${PATH-} == "$__bin":* ]] || PATH=$__bin:${PATH//"$__bin":/}
+    [[ -z ${_slurm_ci[bin]} || ${PATH-} == "${_slurm_ci[path]}" ]] || _slurm_ci_keep_wrappers
     if [[ $1 == *PYTHONPATH* ]]; then
         case ${PYTHONPATH-} in
         "$__site") builtin unset PYTHONPATH ;;
@@ -113,6 +113,20 @@ _slurm_ci_keep_variables() {
         builtin export SLURM_CI_BASH_ENV="${BASH_ENV-}" BASH_ENV="${_slurm_ci[probe]}/watch.bash"
     fi
     [[ $1 != exec\ * ]] || SLURM_CI_CALLER=${_slurm_ci[callers]}
+}
+
+# Our folder has to stay in front of the first that has Slurm's commands.
+_slurm_ci_keep_wrappers() {
+    local __bin=${_slurm_ci[bin]} __before= __rest=${PATH-}: __folder
+    while __folder=${__rest%%:*} && [[ -n $__rest && $__folder != "$__bin" ]]; do
+        if [[ -x $__folder/srun || -x $__folder/sbatch ]]; then
+            __rest=${__rest//"$__bin":/}
+            PATH=$__before$__bin:${__rest%:}
+            break
+        fi
+        __before+=$__folder: __rest=${__rest#*:}
+    done
+    _slurm_ci[path]=${PATH-}
 }
 
 # For `PYTHONPATH=src python x.py`: each program in `shims` puts our folder back.

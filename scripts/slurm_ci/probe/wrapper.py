@@ -1,4 +1,4 @@
-"""Stands first on the job's PATH as srun, sbatch, scancel and scontrol, and runs the real one."""
+"""Stands on the job's PATH as srun, sbatch, scancel and scontrol, and runs the real one."""
 
 import os
 import signal

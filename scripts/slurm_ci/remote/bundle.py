@@ -1,13 +1,20 @@
 """What is sent to the cluster in place of an install, and the few lines that start it."""
 
 import functools
+import hashlib
 import io
+import re
 import shlex
 import zipfile
+from collections.abc import Iterable
 from pathlib import Path
 
 _PACKAGE = Path(__file__).parent.parent
 _PYTHONS = ("/usr/bin/python3", "python3", "/usr/libexec/platform-python")
+_ONLY_IN_JOBS = re.compile(
+    r"tracer/|probe/(?!__init__|copies)"
+    r"|agent/(children|evidence|shell|supervisor/(?!__init__|processes))"
+)
 
 READY = b"slurm-ci agent ready\n"
 
@@ -33,21 +40,41 @@ class Finder:
         exec(compile(archive.read(module.__file__), module.__file__, "exec"), module.__dict__)
 sys.meta_path.append(Finder())
 from slurm_ci.agent.server import Server
-Server(kit).serve()
+Server().serve()
 """
 
 
 @functools.cache
 def kit() -> bytes:
-    """A zip of the cluster-side code. Run as a script, it is a job's supervisor."""
+    """A zip of the agent, which each connection sends."""
+    return _zip(name for name in _sources() if not _ONLY_IN_JOBS.match(name))
+
+
+@functools.cache
+def job_kit() -> bytes:
+    """A zip of all cluster-side code, which the cluster caches. As a script, it is a supervisor."""
+    return _zip(_sources(), "from slurm_ci.agent.supervisor.main import main\nmain()\n")
+
+
+@functools.cache
+def job_kit_digest() -> str:
+    return hashlib.sha256(job_kit()).hexdigest()
+
+
+def _sources() -> list[str]:
+    paths = [path for part in ("agent", "probe", "tracer") for path in (_PACKAGE / part).rglob("*")]
+    wanted = (path for path in paths if path.suffix in (".py", ".bash"))
+    return sorted(str(path.relative_to(_PACKAGE)) for path in wanted)
+
+
+def _zip(names: Iterable[str], main: str = "") -> bytes:
+    """The same files give the same bytes."""
+    contents = {"__main__.py": main.encode(), "slurm_ci/__init__.py": b""}
+    contents |= {f"slurm_ci/{name}": (_PACKAGE / name).read_bytes() for name in names}
     buffer = io.BytesIO()
-    with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive:
-        archive.writestr("__main__.py", "from slurm_ci.agent.supervisor.main import main\nmain()\n")
-        archive.writestr("slurm_ci/__init__.py", "")
-        for part in ("agent", "probe", "tracer"):
-            for path in sorted((_PACKAGE / part).rglob("*")):
-                if path.is_file() and "__pycache__" not in path.parts:
-                    archive.write(path, str(path.relative_to(_PACKAGE.parent)))
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for name, content in contents.items():
+            archive.writestr(zipfile.ZipInfo(name), content, zipfile.ZIP_DEFLATED)
     return buffer.getvalue()
 
 

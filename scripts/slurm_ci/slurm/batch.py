@@ -24,6 +24,8 @@ class Batch:
     components: int
     own_logs: Mapping[str, str]
     """The script's `output`, `error` and `open-mode`, which the supervisor serves."""
+    pyxis: Mapping[str, str]
+    """The `container-*` options, which the supervisor serves from outside the image."""
     renamed: bool = False
     """Whether its name, and so its children's, has the attempt's suffix."""
 
@@ -48,6 +50,9 @@ def compose(
     given = {key: value.strip() for key, value in overrides.items() if key not in off}
     dropped = {*options.OURS, *off, *(_MEMORY - set(given) if _MEMORY & set(given) else ())}
     own = {key: value for key, value in header.options().items() if key not in dropped}
+    pyxis = sbatch.of_pyxis(own | given)
+    dropped.update(pyxis)
+    given = {key: value for key, value in given.items() if key not in pyxis}
     if "job-name" not in own:
         given.setdefault("job-name", name)
     # `singleton` goes by name. It may also be on a line that submits the script again.
@@ -64,6 +69,7 @@ def compose(
         options=own | given,
         components=header.components,
         own_logs={key: value for key, value in header.options().items() if key in _LOG_OPTIONS},
+        pyxis=pyxis,
         renamed=renamed,
     )
 

@@ -11,7 +11,8 @@ FILES = {
     "piped.sh": "#!/bin/bash\n./program | tee log\n",
     "lib.sh": "train() {\n  ./program\n  echo trained\n}\n",
     "caught.py": "import sys\ntry:\n    sys.exit(2)\nexcept SystemExit:\n    pass\n",
-    "tries.py": "import os, sys\nok = os.path.exists('tried')\nopen('tried', 'w')\nsys.exit(not ok)\n",
+    "tries.py": "import os, sys\nok = os.path.exists('tried')\nopen('tried', 'w')\n"
+    "sys.exit(not ok)\n",
     "many.py": "while True:\n    print('line')\n",
     "calls.py": "import subprocess\nassert subprocess.call(['python', 'boom.py'])\n"
     "assert subprocess.call(['bash', 'last.sh'])\n",
@@ -150,7 +151,8 @@ HEALTHY = [
     MONITOR + "kill -9 $pid\nwait\ndate",
     MONITOR + "trap 'kill $pid; wait' EXIT",
     MONITOR.replace("monitor", "polite") + "python ok.py\nkill $pid\nwait",
-    MONITOR.replace("monitor.py", "monitor.py >/dev/null 2>&1") + "( sleep 3; kill $pid ) >&- 2>&- &",
+    MONITOR.replace("monitor.py", "monitor.py >/dev/null 2>&1")
+    + "( sleep 3; kill $pid ) >&- 2>&- &",
 ]
 HEALTHY_IN_BASH = [
     "python boom.py | tee log\nrc=${PIPESTATUS[0]}",
@@ -160,7 +162,7 @@ HEALTHY_IN_BASH = [
     "( set -e; ./program; echo not reached )\nrc=$?",
     "./program &\nwait -n || echo failed",
     "CMD='python boom.py || true'\neval \"$CMD\"\ndate",
-    "eval \"$(echo false)\"\ndate",
+    'eval "$(echo false)"\ndate',
     "exec > >(cat)\npython ok.py &\nwait $!\ndate",
     "trap 'echo debug' DEBUG\npython boom.py || true",
     MONITOR + "kill %1\nwait\ndate",

@@ -8,27 +8,35 @@ SCRIPTS = [
     'echo a b; echo "$_"; false | true; echo "${PIPESTATUS[*]} $?"; false; echo $?',
     "set -eux\nf() { echo $1; }\nf a\nx=$(f b)\n( f c ) | cat\nsleep 0 &\nwait\npython ok.py",
     "set -e\nfalse && true\n! true\nf() { false; echo no; }\nf\necho no",
-    "set -E\ntrap 'echo err $? $LINENO $BASH_COMMAND' ERR\nf() { false; }\nf\nfalse\ndate >/dev/null",
+    "set -E\ntrap 'echo err $? $LINENO $BASH_COMMAND' ERR\nf() { false; }\nf\nfalse\n"
+    "date >/dev/null",
     "trap 'echo exit $?' EXIT\ntrap -p EXIT\nexit 3",
-    "trap -p EXIT\nold=$(trap -p EXIT)\necho \"[$old]\"\ntrap 'echo a' EXIT\ntrap - EXIT\ntrap -p EXIT",
+    "trap -p EXIT\nold=$(trap -p EXIT)\necho \"[$old]\"\ntrap 'echo a' EXIT\ntrap - EXIT\n"
+    "trap -p EXIT",
     "( trap 'echo inner' EXIT; echo a | cat )\necho b",
     "bash -c \"trap 'echo inner' EXIT; echo a | cat\"",
     "trap 'echo debug $BASH_COMMAND' DEBUG\nf() { echo in; }\nf\ntrap -p",
     "g() { echo g; }\nf() { trap 'echo returned; trap - RETURN' RETURN; g; echo f; }\nf\ng",
     "set -v\necho a\nf() { echo b; }\nf",
     "exec 7>trace\nBASH_XTRACEFD=7\nset -x\necho a\nset +x\ncat trace",
-    "[[ abc =~ (b) ]]\necho a\necho ${BASH_REMATCH[1]}\nread -r <<<line\ncat /dev/null\necho $REPLY",
+    "[[ abc =~ (b) ]]\necho a\necho ${BASH_REMATCH[1]}\nread -r <<<line\ncat /dev/null\n"
+    "echo $REPLY",
     "RANDOM=1\necho $RANDOM\ntrue\necho $RANDOM",
     "set -a\nA=1\nset +a\nenv | grep -c _slurm_ci",
-    "set -euo pipefail\nIFS=$'\\n\\t'\nset -C\nshopt -s nullglob failglob extglob\ntrue &\nwait\necho a",
+    "set -euo pipefail\nIFS=$'\\n\\t'\nset -C\nshopt -s nullglob failglob extglob\ntrue &\n"
+    "wait\necho a",
     "(exit 3) & a=$!\n(exit 4) & b=$!\nwait $a $b\necho $?\nwait $a\necho $?\nwait\necho $?",
     "wait 99999999\necho $?\nkill 99999999\necho $?\nkill -l 9",
     "sleep 9 & pid=$!\n{ kill $pid; wait $pid; } 2>/dev/null\necho $?",
-    "trap 'echo usr1 $1 $pid' USR1\npid=theirs\n( sleep 0.5; kill -USR1 $$; exec sleep 3 ) >&- 2>&- &\n"
+    "trap 'echo usr1 $1 $pid' USR1\npid=theirs\n( sleep 0.5; kill -USR1 $$; "
+    "exec sleep 3 ) >&- 2>&- &\n"
     "wait\necho $?\nwait $!\necho $?",
-    "trap 'echo term; exit 7' TERM\n( sleep 0.5; kill $$; exec sleep 3 ) >&- 2>&- &\nwait $!\necho no",
-    "bash -c 'echo $$ >pid; cd .; python -c \"import os; print(os.getpid() == int(open(\\\"pid\\\").read()))\"'",
-    'echo "[${PYTHONPATH-unset}]"\nexport PYTHONPATH=$PWD\npython $PYTHONPATH/ok.py\necho $PYTHONPATH',
+    "trap 'echo term; exit 7' TERM\n( sleep 0.5; kill $$; exec sleep 3 ) >&- 2>&- &\n"
+    "wait $!\necho no",
+    "bash -c 'echo $$ >pid; cd .; python -c \"import os; "
+    'print(os.getpid() == int(open(\\"pid\\").read()))"\'',
+    'echo "[${PYTHONPATH-unset}]"\nexport PYTHONPATH=$PWD\npython $PYTHONPATH/ok.py\n'
+    "echo $PYTHONPATH",
     "export PYTHONPATH=a:$PYTHONPATH\npython -c 'import sys; print(sys.path[1:3])'",
     "PYTHONPATH=a\npython -c 'import sys; print(sys.path[1])'",
     "PYTHONPATH=a python -c 'import sys; print(sys.path[1], sys.executable)'\nwhich python",

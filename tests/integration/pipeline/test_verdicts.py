@@ -59,7 +59,7 @@ def check_endings(project, names):
     for name in names:
         assert re.search(ENDINGS[name][2], ran.jobs[name]["reason"]), name
     assert ran.jobs["exit-137"]["exit_code"] == 137
-    assert sorted(ran.log("array").splitlines()) == ["task 1", "task 2", "task 3"]
+    assert sorted(ran.log("array").splitlines()) == [f"[task {n}] task {n}" for n in (1, 2, 3)]
     return ran
 
 

@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from typing import List, NamedTuple, Optional
+from typing import Container, List, NamedTuple, Optional
 
 from slurm_ci.agent import sbatch
 
@@ -51,6 +51,17 @@ def header(script: str) -> List[str]:
     lines = script.split("\n")[1:]
     length = next((i for i, s in enumerate(lines) if s.strip()[:1] not in ("", "#")), len(lines))
     return lines[:length]
+
+
+def header_without(script: str, names: Container[str]) -> List[str]:
+    lines = []
+    for line in header(script):
+        options = directives("#!\n" + line).options
+        if any(option.name in names for option in options):
+            kept = [word for each in options if each.name not in names for word in each.words]
+            line = " ".join(["#SBATCH", *map(shlex.quote, kept)])
+        lines.append(line)
+    return lines
 
 
 def directives(script: str) -> Arguments:

@@ -121,18 +121,20 @@ def _supervised(
     folder = f"{attempt.children}/{os.urandom(6).hex()}"
     batch = f"{folder}/batch/{file}"
     os.makedirs(os.path.dirname(batch))
+    pyxis = sbatch.of_pyxis({option.name: option.value for option in asked.options})
+    given = given._replace(options=[each for each in given.options if each.name not in pyxis])
     options = _options(given, _secrets(attempt, spec), withheld)
     name = asked.value("job-name") or env.get("SBATCH_JOB_NAME") or file
     if spec.get("renamed") or "singleton" in (asked.value("dependency") or ""):
         options.append(f"--job-name={sbatch.own_name(name, attempt.path)}")
-    if asked.value("container-image"):  # Its batch process runs inside the image, as ours cannot.
-        files.write(batch, os.fsencode(text), 0o700)
-        return name, [*options, batch, *given.rest[1:]]
     functions = {name: value for name, value in env.items() if not name.isidentifier()}
     child = {"args": given.rest[1:], "env": {**functions, **withheld}, "batch": batch}
-    files.write_json(folder + "/child.json", dict(child, origin=origin, name=name), 0o600)
+    files.write_json(
+        folder + "/child.json", dict(child, origin=origin, name=name, pyxis=pyxis), 0o600
+    )
     files.write(folder + "/script", os.fsencode(text), 0o700)
-    files.write(batch, os.fsencode("\n".join(["#!/bin/sh", *arguments.header(text), sbatch.BODY])))
+    header = arguments.header_without(text, pyxis)
+    files.write(batch, os.fsencode("\n".join(["#!/bin/sh", *header, sbatch.BODY])))
     return name, [*options, batch, sys.executable, attempt.run.kit, attempt.path, folder]
 
 

@@ -100,7 +100,7 @@ class ScriptContainer:
         if not srun:
             raise Failure("--container-image needs srun on the node's PATH; set cluster.path")
         plain = {k: v for k, v in env.items() if "\n" not in v and k not in enroot.PER_GPU}
-        argv = [srun, *launch._srun_once(env)[1:], "--mpi=none", *options, "/bin/sh", "-c", _HOLD]
+        argv = [srun, *launch.srun_once(env)[1:], "--mpi=none", *options, "/bin/sh", "-c", _HOLD]
         self._holder = subprocess.Popen(
             argv,
             env=dict(plain, SLURM_OVERLAP="1"),

@@ -31,7 +31,7 @@ def command(
     _check(container)
     request = {"version": VERSION, "container": container, "argv": argv, "srun": None}
     if container["image"]["runtime"] == "pyxis" and (srun or "SLURM_JOB_ID" in env):
-        request["srun"], srun = srun or _srun_once(env), None
+        request["srun"], srun = srun or srun_once(env), None
     path = files.temporary_name(os.path.join(container["temp"], "enter"))
     files.write_json(path, request)
     return [*(srun or []), *kit.module_argv("slurm_ci.agent.containers.enter"), path]
@@ -45,7 +45,7 @@ def cleanup(container: Container, env: Mapping[str, str]) -> None:
         files.remove(os.path.join(container["temp"], "enroot-data"))
 
 
-def _srun_once(env: Mapping[str, str]) -> List[str]:
+def srun_once(env: Mapping[str, str]) -> List[str]:
     """One task with the whole of this node's share, as the batch script itself has."""
     srun = ["srun", "--nodes=1", "--ntasks=1", "--ntasks-per-node=1", "--export=ALL"]
     if "SLURMD_NODENAME" in env:

@@ -66,7 +66,9 @@ class Excuses:
 
     def _outermost(self, site: Site, place: Place) -> Source:
         watched = place and place[0].frames
-        return self._sources.of_frame(place[:1], len(place[0].frames) - 1) if watched else site.source
+        return (
+            self._sources.of_frame(place[:1], len(place[0].frames) - 1) if watched else site.source
+        )
 
     def _through_unwatched_main(self, flow: Flow, called: Source) -> None:
         """A script under sh has left no place, so look for the command that names what it ran."""

@@ -5,11 +5,14 @@ import re
 import shlex
 import shutil
 import socket
-from typing import Any, Dict, List, Optional, Tuple
+from typing import TYPE_CHECKING, Any, Dict, List, Optional, Tuple
 
 from slurm_ci.agent import commands, files, layout
 from slurm_ci.agent.supervisor import processes
 from slurm_ci.agent.supervisor.probing import Probe
+
+if TYPE_CHECKING:
+    from slurm_ci.agent.containers.directives import ScriptContainer
 
 # These run inside images, which may have neither Python nor bash.
 _SHELL = 'command -v bash >/dev/null && exec bash "$0" "$@"; exec sh "$0" "$@"'
@@ -43,6 +46,7 @@ class Launch:
         self._attempt = attempt
         self._spec = spec
         self._container: Optional[Dict[str, Any]] = None
+        self._script_container: Optional[ScriptContainer] = None
         self._traced = False
         self._child = files.read_json(child + "/child.json") if child else None
         self._script_file = child + "/script" if child else attempt.script
@@ -76,7 +80,8 @@ class Launch:
             names = [name for name in (*own, *probing) if name.isidentifier() and name != "PATH"]
             self.env["SLURM_EXPORT_ENV"] = ",".join([*kept, *names])
         if self._child:
-            return [*self._interpreter(), self._script_file, *self._child["args"]]
+            argv = [*self._interpreter(), self._script_file, *self._child["args"]]
+            return self._as_directed(self._child["pyxis"], argv, None, own, probing)
         script = self._script()
         if spec["launcher"] and spec["coverage"]:
             script = [*self._sh(), _COVERAGE, "coverage", *script]
@@ -84,7 +89,7 @@ class Launch:
             script = [*self._sh(), _BASH_ENV, probing["BASH_ENV"], *script]
         srun, argv = self._launcher(script)
         if not spec["container"]:
-            return [*(srun or []), *argv]
+            return self._as_directed(spec.get("pyxis"), argv, srun, own, probing)
         from slurm_ci.agent.containers import launch
 
         shared = [name for name in ("SLURM_CI_PROBE", "SLURM_CI_EVENTS") if name in probing]
@@ -94,7 +99,26 @@ class Launch:
         )
         self._container["name"] += "-" + part
         self.env.update(launch.environment(self._container, self.env))
-        return launch.command(self._container, argv, srun, self.env) if spec["inside"] else argv
+        if spec["inside"]:
+            return launch.command(self._container, argv, srun, self.env)
+        return self._as_directed(spec.get("pyxis"), argv, None, own, probing)
+
+    def _as_directed(
+        self,
+        pyxis: Optional[Dict[str, str]],
+        argv: List[str],
+        srun: Optional[List[str]],
+        own: Dict[str, str],
+        probing: Dict[str, str],
+    ) -> List[str]:
+        """The command, inside the container that sbatch's options ask for, if they do."""
+        if not pyxis:
+            return [*(srun or []), *argv]
+        from slurm_ci.agent.containers.directives import ScriptContainer
+
+        self._script_container = ScriptContainer(pyxis, self._attempt, self.workdir)
+        is_run = self._spec["shell"] and not self._child
+        return self._script_container.command(argv, srun, self.env, own, probing, is_run)
 
     def _variables(self) -> Dict[str, str]:
         spec = self._spec
@@ -138,10 +162,13 @@ class Launch:
 
     def _sh(self) -> List[str]:
         """A shell for our own lines that keeps exported functions, and does not read BASH_ENV."""
-        bash = not self._spec["container"] and shutil.which("bash", path=self.env.get("PATH"))
+        in_image = self._spec["container"] or self._spec.get("pyxis")
+        bash = not in_image and shutil.which("bash", path=self.env.get("PATH"))
         return [bash, "--posix", "-c"] if bash else ["/bin/sh", "-c"]
 
     def clean_up(self) -> None:
+        if self._script_container:
+            self._script_container.close()
         if self._container:
             from slurm_ci.agent.containers import launch
 
