@@ -5,6 +5,7 @@ from slurm_ci.config.document import Map, merge
 from slurm_ci.config.job import Job
 from slurm_ci.config.load import Config
 from slurm_ci.plan.model import Task
+from slurm_ci.slurm import options
 
 _OF_THE_ACCOUNT = (
     *("account", "partition", "qos", "reservation"),

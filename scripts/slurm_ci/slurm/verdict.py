@@ -187,7 +187,7 @@ def _part(facts: Facts, part: str) -> Outcome:
         return (
             found if code else replace(found, reason=f"Slurm says {record.state}", exit_code=None)
         )
-    if end is None:
+    if end is None or end.terminated:
         reason = "Slurm says COMPLETED, but the script was not seen to end; is the disk full?"
         return Outcome(Verdict.ERROR, reason, record.state)
     derived = record.derived or Status.parse(end.derived or "0:0")

@@ -23,7 +23,7 @@ def test_the_recorded_batch_script_and_command():
         "#SBATCH -N2\n"
         "#SBATCH --exclude=n9\n"
         'for python in "$1" python3 /usr/libexec/platform-python; do\n'
-        '    command -v "$python" >/dev/null && exec "$python" -I -S "$2" "$3"\n'
+        '    command -v "$python" >/dev/null && shift && exec "$python" -I -S "$@"\n'
         "done\n"
         'echo "slurm-ci: this node has no Python 3; install it, or set cluster.python" >&2\n'
         "exit 127\n"
@@ -68,11 +68,10 @@ def test_what_sbatch_would_misread_is_named_with_its_line(line, words):
 
 
 def test_a_late_directive_is_named_unless_it_is_another_jobs():
-    with pytest.raises(ConfigError, match=r"t\.sh:3: .* after the first command \(line 2\)"):
-        parsed("set -e", "#SBATCH -N2")
-    assert (
-        parsed("sbatch <<'EOF'", "#SBATCH -N2", "EOF", 'echo "', "#SBATCH -N2", '"').options() == {}
-    )
+    late = parsed("set -e", "#SBATCH -N2")
+    assert (late.late, late.options()) == ((3,), {})
+    others = parsed("sbatch <<'EOF'", "#SBATCH -N2", "EOF", 'echo "', "#SBATCH -N2", '"')
+    assert (others.late, others.options()) == ((), {})
     assert parsed("##SBATCH -N2", "# SBATCH -N2", "#sbatch --array=1 x.sh").options() == {}
 
 

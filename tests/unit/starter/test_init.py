@@ -64,9 +64,9 @@ def test_scripts_and_dockerfiles_become_a_config_that_plans(project):
 
 def test_unusable_and_surplus_scripts_are_left_as_comments_that_work(project):
     project.write({f"{n}/job.sbatch": SCRIPT.replace("=2", f"={20 - n}") for n in range(12)})
-    project.write({"late.sbatch": "#!/bin/bash\ndate\n#SBATCH --nodes=1\n"})
+    project.write({"typo.sbatch": "#!/bin/bash\n\n#SBTACH --nodes=1\n"})
     said = init(project, root="/fsx/ci")
-    assert "left as a comment: late.sbatch:3: sbatch ignores" in said
+    assert "left as a comment: typo.sbatch:3: sbatch ignores" in said
     assert {job.script for job in planned(project)[1].values()} == {
         f"{n}/job.sbatch" for n in range(2, 12)
     }
