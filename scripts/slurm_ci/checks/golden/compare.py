@@ -15,7 +15,9 @@ from slurm_ci.checks.metrics.series import Precision, Run, Series
 from slurm_ci.config.golden import Kind, Rule
 
 MOST_VALUES = 10_000
-"""Of a longer series, about as many are recorded, or looked at where no golden value asks."""
+"""Of a longer series, about as many serve as the reference."""
+_MOST_OTHERS = 1000
+"""How many of a run's values are drawn, and searched for a leak, besides the compared ones."""
 _TIPPED_DIGITS = 3
 """How many last digits in one window may be off by one without counting as drift."""
 
@@ -101,7 +103,7 @@ def compare(
 def align(reference: Reference, series: Series) -> tuple[dict[int, float], dict[int, float]]:
     """The finite reference values and the ordered run's, both by step and rounded alike."""
     rounded = reference.precision.rounded
-    sample = series.sample(MOST_VALUES)
+    sample = series.sample(max(_MOST_OTHERS, len(reference.values)))
     if reference.average:
         steps = list(sample)
         stated = dict.fromkeys(steps[len(steps) // 3 :] or [1], reference.values[0])

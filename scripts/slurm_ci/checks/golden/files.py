@@ -180,6 +180,8 @@ def _object(value: Any, where: str, what: str) -> dict[str, Any]:
 
 def _by_step(values: Any, where: str) -> dict[int, float]:
     pairs = _object(values, where, "values").items()
+    if all(key.isdecimal() and len(key) < 18 and type(value) is float for key, value in pairs):
+        return dict(sorted((int(key), value) for key, value in pairs))
     return dict(sorted((step_number(k, where), _value(v, f"{where}: step {k}")) for k, v in pairs))
 
 

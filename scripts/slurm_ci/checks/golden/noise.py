@@ -88,12 +88,11 @@ def other_arithmetic(
     # A log of few digits may hide the first difference. Rounding errs to both sides, by turns.
     digits, first = Digits.of(expected[step] for step in steps), expected[steps[0]]
     hidden = digits is not None and digits.unit(first) > _FLOAT32 * abs(first) and not noise.first
-    above = [
-        actual[step] > expected[step] for step in steps[:WINDOW] if actual[step] != expected[step]
-    ]
-    turns = sum(one != following for one, following in itertools.pairwise(above))
-    if hidden and turns >= 2 and max(gaps[:WINDOW]) <= 2 * _BFLOAT16:
-        return "its first values scatter as rounding makes them"
+    for count, fewest_turns in ((WINDOW, 2), (_OPENING, 3)):
+        above = [actual[s] > expected[s] for s in steps[:count] if actual[s] != expected[s]]
+        turns = sum(one != following for one, following in itertools.pairwise(above))
+        if hidden and turns >= fewest_turns and max(gaps[:count]) <= 2 * _BFLOAT16:
+            return "its first values scatter as rounding makes them"
     return ""
 
 

@@ -13,6 +13,9 @@ from slurm_ci.checks.metrics.names import is_incidental, is_loss
 from slurm_ci.checks.metrics.series import Precision, Run, Series, Unreadable
 from slurm_ci.config.golden import Kind, Rule
 
+_MOST_IN_ALL = 200_000
+"""Many metrics share this number of values, so that the file stays one to commit."""
+
 
 def build(
     runs: Sequence[tuple[str, Run]], rules: Mapping[str, Rule], previous: GoldenFile, gpu: str = ""
@@ -35,13 +38,9 @@ def build(
                 )
         for name, how in divergence.find(run, names):
             raise Unreadable(f"{source}: {name} {how}; a run that diverged cannot be golden")
-    return GoldenFile(
-        {
-            name: _reference(name, runs, rules.get(name), previous.metrics.get(name))
-            for name in names
-        },
-        gpu,
-    )
+    most = min(MOST_VALUES, max(_MOST_IN_ALL // len(names), 1000))
+    metrics = {n: _reference(n, runs, rules.get(n), previous.metrics.get(n), most) for n in names}
+    return GoldenFile(metrics, gpu)
 
 
 def _worth_keeping(name: str, series: Series) -> bool:
@@ -51,7 +50,11 @@ def _worth_keeping(name: str, series: Series) -> bool:
 
 
 def _reference(
-    name: str, runs: Sequence[tuple[str, Run]], named: Rule | None, previous: Reference | None
+    name: str,
+    runs: Sequence[tuple[str, Run]],
+    named: Rule | None,
+    previous: Reference | None,
+    most: int,
 ) -> Reference:
     rule, every = named or Rule(), [run[name] for _, run in runs]
     for (source, _), series in zip(runs, every, strict=True):
@@ -62,7 +65,7 @@ def _reference(
             )
     rounded = {series.precision for series in every} - {Precision.AS_LOGGED}
     precision = min(rounded, default=Precision.AS_LOGGED)
-    curves = [series.sample(MOST_VALUES) for series in every]
+    curves = [series.sample(most) for series in every]
     columns = {step: [precision.rounded(curve[step]) for curve in curves] for step in curves[0]}
     finite = [column for column in columns.values() if all(map(math.isfinite, column))]
     if not finite:

@@ -38,6 +38,10 @@ class _Cells:
     rows: Sequence[int]
     cells: Sequence[Any]
 
+    @functools.cached_property
+    def kinds(self) -> set[type]:
+        return set(map(type, self.cells))
+
     def only(self, chosen: Iterable[object]) -> "_Cells":
         mask = list(chosen)
         return _Cells(*(list(itertools.compress(each, mask)) for each in (self.rows, self.cells)))
@@ -89,8 +93,12 @@ class _Table:
         self.has_steps |= bool(named)
         steps = _steps(_take(columns, named), batch)
         ranks = {row: str(rank) for row, rank in _take(columns, _find(columns, _RANK_KEYS)).items()}
+        even = None if ranks else _evenly_spaced(steps, len(batch.rows))
         for metric, column in _widened(columns).items():
             numbers = self._numbers(metric, column, batch)
+            if even and len(numbers.rows) == len(even):
+                self._rows.add_column(metric, even, numbers.cells, "")
+                continue
             for rank, part in _grouped(numbers, ranks).items():
                 self._add_column(metric, part, steps, rank)
 
@@ -105,7 +113,7 @@ class _Table:
                 self._rows.add_column(metric, None, part.cells, rank)
 
     def _numbers(self, metric: str, column: _Cells, batch: Batch) -> _Cells:
-        kinds = set(map(type, column.cells))
+        kinds = column.kinds
         if kinds == {float}:
             return column
         if kinds <= {int, float} and max(map(abs, column.cells)) < LARGEST_STEP:
@@ -145,7 +153,7 @@ def _columns(objects: _Cells) -> dict[str, _Cells]:
             except KeyError:
                 having = parent.only(map(operator.contains, parent.cells, itertools.repeat(key)))
                 column = _Cells(having.rows, list(map(cell_of, having.cells)))
-            if dict in map(type, column.cells):
+            if dict in column.kinds:
                 nested = [type(cell) is dict for cell in column.cells]
                 pending.append((f"{prefix}{key}/", column.only(nested)))
                 column = column.only(map(operator.not_, nested))
@@ -177,6 +185,15 @@ def _steps(cells: dict[int, Any], batch: Batch) -> dict[int, int]:
         return cells
     given = ((row, cell) for row, cell in cells.items() if not _is_blank(cell))
     return {row: step_number(cell, batch.where(row)) for row, cell in given}
+
+
+def _evenly_spaced(steps: dict[int, int], count: int) -> range | None:
+    """The steps of all `count` rows, if they rise evenly, as they mostly do."""
+    if len(steps) < count or not count:
+        return None
+    stride = max(steps[1] - steps[0], 1) if count > 1 else 1
+    even = range(steps[0], steps[0] + stride * count, stride)
+    return even if list(map(steps.__getitem__, range(count))) == list(even) else None
 
 
 def _widened(columns: dict[str, _Cells]) -> dict[str, _Cells]:

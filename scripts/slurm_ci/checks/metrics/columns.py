@@ -80,7 +80,10 @@ class Column(Sequence[Number]):
         return len(self._blocks) * LONG + len(self._tail)
 
     def __iter__(self) -> Iterator[Number]:
-        return itertools.chain.from_iterable(map(self._block, range(len(self._blocks) + 1)))
+        return itertools.chain.from_iterable(self.blocks())
+
+    def blocks(self) -> Iterator[Sequence[Number]]:
+        return map(self._block, range(len(self._blocks) + 1))
 
     @overload
     def __getitem__(self, index: int) -> Number: ...
@@ -106,3 +109,8 @@ class Column(Sequence[Number]):
         if not isinstance(other, Sequence):
             return NotImplemented
         return len(self) == len(other) and all(a == b for a, b in zip(self, other, strict=True))
+
+
+def blocks(numbers: list[Number] | Column[Number]) -> Iterable[Sequence[Number]]:
+    """Parts that are quick to index."""
+    return numbers.blocks() if isinstance(numbers, Column) else [numbers]

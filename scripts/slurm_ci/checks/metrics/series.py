@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
-from slurm_ci.checks.metrics.columns import LONG, Column
+from slurm_ci.checks.metrics.columns import LONG, Column, blocks
 from slurm_ci.errors import ConfigError
 
 _MOST_MERGED = 200
@@ -51,12 +51,15 @@ class Series:
     """Whether `steps` is known to rise throughout."""
 
     def add(self, step: int, value: float) -> None:
+        self.in_order = False
         self.steps.append(step)
         self.values.append(value)
         if len(self.values) == LONG:
             self._move_to_disk()
 
-    def add_all(self, steps: Iterable[int], values: Sequence[float]) -> None:
+    def add_all(self, steps: Sequence[int], values: Sequence[float]) -> None:
+        follows = not self.steps or (self.in_order and bool(steps) and self.steps[-1] < steps[0])
+        self.in_order = follows and isinstance(steps, range) and steps.step > 0
         if len(self.values) + len(values) >= LONG:
             self._move_to_disk()
         self.steps.extend(steps)
@@ -101,7 +104,7 @@ class Series:
 
     def passes(self) -> list["Series"]:
         """Split wherever the steps go back, as they do when a run starts again."""
-        return self._split(list(self._turns(operator.lt)))
+        return [self] if self.in_order else self._split(list(self._turns(operator.lt)))
 
     def _turns(self, back: Callable[[int, int], bool]) -> Iterator[int]:
         """The positions whose step is `back` from the one before."""
@@ -125,10 +128,15 @@ class Series:
 
     def at(self, steps: Iterable[int]) -> dict[int, float]:
         """Of an ordered series: the values at those of `steps` that it has."""
-        wanted = set(steps)
-        end = bisect.bisect_right(self.steps, max(wanted)) if wanted else 0
-        chosen = map(wanted.__contains__, itertools.islice(self.steps, end))
-        return dict(itertools.compress(self.points(), chosen))
+        wanted, found = sorted(steps), {}
+        for own, values in zip(blocks(self.steps), blocks(self.values), strict=True):
+            if own:
+                for step in wanted[
+                    bisect.bisect_left(wanted, own[0]) : bisect.bisect(wanted, own[-1])
+                ]:
+                    if own[index := bisect.bisect_left(own, step)] == step:
+                        found[step] = values[index]
+        return found
 
     def not_finite(self) -> Iterator[tuple[int, float]]:
         if math.isfinite(sum(self.values)):

@@ -52,7 +52,7 @@ def remark(run: Run, name: str, kept: Run) -> str:
         return ""
     if replaced := len(run[name].steps) - len(kept[name].steps):
         return f"{replaced:,} of its values were replaced by a later one for the same step"
-    if kept[name].steps[-1] > max(run[name].steps):
+    if not run[name].in_order and kept[name].steps[-1] > max(run[name].steps):
         return (
             "its steps start again with other values, as with each epoch, so they were counted on"
         )

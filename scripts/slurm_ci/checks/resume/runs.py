@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import PurePath
 
 from slurm_ci.checks.evidence import Evidence
@@ -122,7 +121,7 @@ def rules_for(settings: Resume, whole: Run) -> dict[str, Rule]:
         for name, series in whole.items()
         if guess_kind(name) is Kind.CURVE
         and not is_incidental(name)
-        and len(set(series.steps)) > 1
+        and min(series.steps) < max(series.steps)
         and (is_loss(name) or any(map(math.isfinite, series.values)))
     }
     if not rules:
@@ -141,12 +140,14 @@ def from_the_end(whole: Run, after: Run) -> Run:
     for name, series in after.items():
         if not series.numbered and name in whole:
             shift = max(len(whole[name].steps) - len(series.steps), 0)
-            aligned[name] = replace(series, steps=[step + shift for step in series.steps])
+            aligned[name] = series.with_points(
+                (step + shift, value) for step, value in series.points()
+            )
     return aligned
 
 
 def resume_point(settings: Resume, lead: str, whole: Run, before: Run, after: Run) -> int:
-    steps = sorted(set(whole[lead].steps))
+    steps = whole[lead].ordered().steps
     stop = max(before[lead].steps) if lead in before else None
     if settings.mode is Mode.STOP:
         _require_interruption(settings, lead, whole, before)
@@ -160,11 +161,9 @@ def resume_point(settings: Resume, lead: str, whole: Run, before: Run, after: Ru
         )
     if start > steps[-1]:
         raise Unproven(f"the resumed run starts at step {start}, after {STRAIGHT} has ended")
-    if settings.mode is Mode.STOP and stop is not None:
-        skipped = [step for step in steps if stop < step < start]
-        if skipped:
-            raise Unproven(
-                f"the resumed run starts at step {start}, but the job stopped at step {stop}: "
-                "it skipped steps, or loaded another run's checkpoint"
-            )
+    if settings.mode is Mode.STOP and stop is not None and any(stop < s < start for s in steps):
+        raise Unproven(
+            f"the resumed run starts at step {start}, but the job stopped at step {stop}: "
+            "it skipped steps, or loaded another run's checkpoint"
+        )
     return start

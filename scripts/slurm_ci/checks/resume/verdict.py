@@ -1,14 +1,15 @@
 """Compare the resumed run with the straight one, and name the state that was lost."""
 
+import bisect
 import math
 from collections.abc import Mapping, Sequence
 
 from slurm_ci.checks.golden import curves, noise
-from slurm_ci.checks.golden.compare import Comparison, compare, show
+from slurm_ci.checks.golden.compare import MOST_VALUES, Comparison, compare, show
 from slurm_ci.checks.golden.files import Reference
 from slurm_ci.checks.golden.limits import DRIFT
 from slurm_ci.checks.metrics.names import guess_kind, is_learning_rate, is_loss
-from slurm_ci.checks.metrics.series import Precision, Run
+from slurm_ci.checks.metrics.series import Precision, Run, Series
 from slurm_ci.checks.resume.runs import STRAIGHT, from_the_end, lead_of, resume_point, rules_for
 from slurm_ci.config.golden import Kind, Rule
 from slurm_ci.config.resume import Resume
@@ -20,16 +21,19 @@ PROOF_OF_DETERMINISM = 5
 NOISE = 1e-4
 rounded = Precision.FIVE_DIGITS.rounded
 
+Values = Mapping[str, Mapping[int, float]]
+
 
 def judge(settings: Resume, whole: Run, before: Run, after: Run) -> CheckResult:
     rules = rules_for(settings, whole)
     lead = lead_of(whole, rules)
     after = from_the_end(whole, after)
     start = resume_point(settings, lead, whole, before, after)
-    straight = {name: whole[name].by_step() for name in rules}
+    straight = {name: _sample(whole[name], start) for name in rules}
+    stopped = {name: before[name].ordered().at(straight[name]) for name in rules if name in before}
     exact = settings.deterministic
     if exact is None:
-        exact = _repeats(straight, before, lead)
+        exact = _repeats(straight, stopped, lead)
 
     def against(run: Run, name: str, first: float, last: float) -> list[Comparison]:
         values = {step: value for step, value in straight[name].items() if first <= step <= last}
@@ -42,7 +46,7 @@ def judge(settings: Resume, whole: Run, before: Run, after: Run) -> CheckResult:
             values, precision=Precision.AS_LOGGED if asked else Precision.FIVE_DIGITS
         )
         if not exact and rule == Rule() and name in before and is_loss(name):
-            rule = Rule(drift=_drift_allowed(straight[name], before[name].by_step()))
+            rule = Rule(drift=_drift_allowed(straight[name], stopped[name]))
         return [compare(name, rule, reference, run, exact, STRAIGHT)]
 
     comparisons: list[Comparison] = []
@@ -54,7 +58,7 @@ def judge(settings: Resume, whole: Run, before: Run, after: Run) -> CheckResult:
     drawn = []
     for comparison in comparisons[: curves.MOST_CURVES]:
         name = comparison.metric
-        lines = {"stopped": before[name].by_step()} if name in before else {}
+        lines = {"stopped": stopped[name]} if name in before else {}
         curve = curves.curve(comparison, reference=straight[name], **lines)
         drawn.append({**curve, "resumed_at": start})
 
@@ -71,8 +75,16 @@ def judge(settings: Resume, whole: Run, before: Run, after: Run) -> CheckResult:
     if problems:
         return failed(problems).model_copy(update={"data": {"curves": drawn}})
     main = next(comparison for comparison in comparisons if comparison.metric == lead)
-    reason = f"resumed at step {start}; {lead}: {main.summary}"
+    reason = f"resumed at step {start}; {main.account}"
     return CheckResult(name=NAME, verdict=Verdict.PASSED, reason=reason, data={"curves": drawn})
+
+
+def _sample(series: Series, start: int) -> dict[int, float]:
+    """All of a series or, of a very long one, a part that has the steps around `start`."""
+    ordered = series.ordered()
+    at = bisect.bisect_left(ordered.steps, start)
+    around = ordered.at(ordered.steps[max(at - 100, 0) : at + 100])
+    return dict(sorted((ordered.sample(MOST_VALUES) | around).items()))
 
 
 def _drift_allowed(straight: Mapping[int, float], stopped: Mapping[int, float]) -> float | None:
@@ -84,15 +96,15 @@ def _drift_allowed(straight: Mapping[int, float], stopped: Mapping[int, float]) 
     return drift if drift > DRIFT else None
 
 
-def _repeats(straight: Mapping[str, Mapping[int, float]], before: Run, lead: str) -> bool:
+def _repeats(straight: Values, stopped: Values, lead: str) -> bool:
     """Whether the stopped run shows that this training is deterministic."""
-    if lead not in before or len(set(before[lead].steps)) < PROOF_OF_DETERMINISM:
+    if len(stopped.get(lead, ())) < PROOF_OF_DETERMINISM:
         return False
     return all(
         rounded(value) == rounded(values[step])
         for name, values in straight.items()
-        if name in before and guess_kind(name) is Kind.CURVE
-        for step, value in before[name].by_step().items()
+        if name in stopped and guess_kind(name) is Kind.CURVE
+        for step, value in stopped[name].items()
         if math.isfinite(values.get(step, math.nan))
     )
 
