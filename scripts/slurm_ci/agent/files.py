@@ -5,6 +5,7 @@ import errno
 import functools
 import json
 import os
+import re
 import shutil
 import stat
 import time
@@ -198,6 +199,10 @@ def remove(path: str) -> None:
 
     What cannot be removed, such as another user's folder, is raised once all the rest has gone.
     """
+    mounts = _mounts_in(path)
+    if mounts:
+        _remove_around(os.path.realpath(path), mounts)
+        raise OSError(errno.EBUSY, "A file system is mounted there", mounts[0])
     errors = _remove(path)
     if any(isinstance(error, PermissionError) for error in errors):
         _make_writable(path)
@@ -213,6 +218,26 @@ def remove(path: str) -> None:
         errors = _remove(path)
     if errors:
         raise errors[0]
+
+
+def _mounts_in(path: str) -> List[str]:
+    """What a job has mounted in its tree, with sshfs for example, is not ours."""
+    if os.path.islink(path) or not os.path.isdir(path):
+        return []
+    try:
+        with open("/proc/self/mounts", "rb") as file:
+            escaped = [line.split(b" ")[1] for line in file]
+    except FileNotFoundError:  # Not Linux.
+        return []
+    inside = os.fsencode(os.path.realpath(path)) + b"/"
+    mounts = (re.sub(rb"\\([0-7]{3})", lambda m: bytes([int(m[1], 8)]), each) for each in escaped)
+    return [os.fsdecode(mount) for mount in mounts if (mount + b"/").startswith(inside)]
+
+
+def _remove_around(folder: str, mounts: List[str]) -> None:
+    for name in [] if folder in mounts else entries(folder):
+        with contextlib.suppress(OSError):  # The mount is the error to report.
+            remove(os.path.join(folder, name))
 
 
 def _remove(path: str) -> List[OSError]:

@@ -50,6 +50,7 @@ class Link:
         self._failure: ClusterError | None = None
         self._standing: dict[str, dict[str, Any]] = {}
         self._hung = False
+        self._fault_seconds = outage
         self._troubled_at: dict[str, float] = {}
         self.full_seconds = min(_FULL_SECONDS, outage)
         """How long a full disk is waited out. It is short until there are jobs to lose."""
@@ -77,9 +78,11 @@ class Link:
             pause = min(2 * pause, self._silence / 4)
 
     def _consider_waiting(self, error: Refused, waited: float) -> None:
-        limit = self.full_seconds if error.kind == "full" else self._outage
+        limit = self.full_seconds if error.kind == "full" else self._fault_seconds
         if waited >= limit:
-            self.full_seconds = min(self.full_seconds, _FULL_SECONDS)  # Once was long enough.
+            # Stopping and cleaning up must not wait as long again.
+            self.full_seconds = min(self.full_seconds, _FULL_SECONDS)
+            self._fault_seconds = min(self._fault_seconds, _DEADLINE_AFTER_A_HANG)
             raise Refused(f"{error} (waited {waited:.0f} s)", error.kind) from None
         now = time.monotonic()
         last, self._troubled_at[error.kind] = self._troubled_at.get(error.kind), now

@@ -13,6 +13,7 @@ from tests.support import disks
 from tests.support.sandbox import queued, wait_for
 
 BOTH_WAYS = pytest.mark.parametrize("what", ["blocks", "inodes"])
+AS_ROOT = pytest.mark.skipif(os.getuid() != 0, reason="only root can leave such files")
 
 
 @pytest.fixture
@@ -110,7 +111,7 @@ def test_another_runner_gets_a_finished_jobs_files_after_its_tree_has_gone(proje
     assert (ran.status, ran.log("first")) == (0, "said\n")
 
 
-@pytest.mark.skipif(os.getuid() != 0, reason="only root can make another user's files")
+@AS_ROOT
 def test_another_users_folder_in_a_tree_is_a_warning_and_the_rest_goes(project):
     # The agent loses root's right to remove anything, as an ordinary account has none.
     python = project.folder / "ordinary-python"
@@ -138,3 +139,16 @@ def test_another_users_folder_in_a_tree_is_a_warning_and_the_rest_goes(project):
     subprocess.run(["chown", "-R", "0", left], check=True)
     project.configure(jobs).call("gc")
     assert project.runs() == []
+
+
+@AS_ROOT
+def test_a_file_system_that_a_job_left_mounted_is_not_emptied(project):
+    data = project.folder / "data set"
+    data.mkdir()
+    (data / "corpus").touch()
+    run = f"mkdir 'my data'; touch junk; mount --bind '{data}' 'my data'"
+    ran = project.run({"job": {"where": "runner", "run": run}})
+    (mount,) = project.folder.glob("cache/**/my data")
+    assert (ran.status, os.listdir(mount.parent), os.listdir(data)) == (0, ["my data"], ["corpus"])
+    assert "A file system is mounted there" in ran.output
+    subprocess.run(["umount", mount], check=True)
