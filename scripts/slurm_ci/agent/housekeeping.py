@@ -226,10 +226,11 @@ class Eviction:
     def _remove_run(self, run: layout.Run) -> List[str]:
         if not self._thorough and not files.exists(run.closed):
             runs.note_unswept(self._scope)  # We have not looked for its jobs.
-        return runs.close_run(run, [], "error", self._session.env)
+        return runs.close_run(run, [], "error", self._session.env, whole=True)
 
     def _packs(self, open_runs: List[layout.Run]) -> List[Item]:
-        trees = [(run, files.read_json(run.tree)) for run in open_runs]
+        unclosed = [run for run in open_runs if not files.exists(run.closed)]
+        trees = [(run, files.read_json(run.tree)) for run in unclosed]
         pinned = {pack for _, tree in trees if tree for pack in tree["packs"]}
         since = min(self._since, _began([run for run, tree in trees if not tree]))
         items = []

@@ -5,7 +5,7 @@ import re
 import time
 from typing import Dict, List, Set
 
-from slurm_ci.agent import files, layout, lease, locks, queued, runs
+from slurm_ci.agent import files, handoff, layout, lease, locks, queued, runs
 from slurm_ci.agent.failure import Failure
 from slurm_ci.agent.session import Session
 
@@ -26,6 +26,7 @@ class Sweep:
         self._session = session
         self._scope = session.scope
         self._dry_run = dry_run
+        self._children = handoff.Children(session)
         self._over: Set[str] = set()
         self.occupied: Set[str] = set()
         """The runs that have jobs in the queue."""
@@ -93,7 +94,7 @@ class Sweep:
                     self.closed.append(run.id)
 
     def in_use(self, run: layout.Run) -> bool:
-        return run.id in self.occupied or self._may_go_on(run)
+        return run.id in self.occupied or self._may_go_on(run) or self._children.at_work(run)
 
     def _may_go_on(self, run: layout.Run) -> bool:
         """Its jobs may be working, it is being created or watched, or a collector owes it."""

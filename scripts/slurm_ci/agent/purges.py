@@ -70,7 +70,7 @@ def _like_a_run(folder: str, names: Set[str]) -> bool:
     # A closed run keeps only scratch folders, each named after its attempt.
     attempts = _names(folder, "scratch") | _names(folder, "tasks")
     return (
-        names <= _RUN_FOLDERS | {"closed"}
+        names <= _RUN_FOLDERS | {"closed", "uses", "own"}
         and (bool(attempts) or "closed" in names)
         and all(_ATTEMPT.match(name) for name in attempts)
     )

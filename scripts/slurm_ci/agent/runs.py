@@ -6,7 +6,7 @@ import os
 import time
 from typing import Any, Dict, List, Optional
 
-from slurm_ci.agent import files, layout, lease, locks, queued
+from slurm_ci.agent import files, handoff, layout, lease, locks, queued
 from slurm_ci.agent.failure import Failure
 from slurm_ci.agent.session import Session, operation
 
@@ -213,23 +213,36 @@ def note_unswept(scope: layout.Scope) -> None:
         files.write(scope.unswept, b"")
 
 
-def close_run(run: layout.Run, keep: List[str], verdict: str, env: Dict[str, str]) -> List[str]:
-    """Returns what could not be removed, and why. The secrets go first."""
+def close_run(
+    run: layout.Run, keep: List[str], verdict: str, env: Dict[str, str], whole: bool = False
+) -> List[str]:
+    """Returns what could not be removed, and why. The secrets go first.
+
+    Unless `whole`, the files stay that child jobs were left running with.
+    """
     if layout.marker(run.path) is None:
         return []
     stuck = layout.remove_each([run.private, run.lease, run.logs])
-    if files.is_folder(run.own.images):
+    spared = [layout.MARKER, "scratch", "closed"]
+    spared += [name for name in files.entries(run.path) if name.startswith(".closed.")]
+    handed_off = [] if whole else handoff.attempts(run)
+    for attempt in handed_off:
+        stuck += handoff.strip(attempt)
+        keep = [*keep, attempt.key, *handoff.scratch_of(attempt)]
+    if handed_off:
+        stuck += layout.remove_all(run.tasks, but=[attempt.key for attempt in handed_off])
+        spared += ["tasks", "uses", "own"]
+    elif files.is_folder(run.own.images):
         from slurm_ci.agent.images import store
 
         for entry in store.entries(run.own.images):
             with contextlib.suppress(PermissionError):  # What remains is reported below.
                 store.remove(entry, env)
     stuck += layout.remove_all(run.scratch, but=keep)
-    drafts = [name for name in files.entries(run.path) if name.startswith(".closed.")]
-    stuck += layout.remove_all(run.path, but=[layout.MARKER, "scratch", "closed", *drafts])
+    stuck += layout.remove_all(run.path, but=spared)
     if not keep and not stuck:
         return layout.remove_marked(run.path)
-    record = {"verdict": verdict, "kept": bool(keep)}
+    record = {"verdict": verdict, "kept": bool(keep), "handed_off": bool(handed_off)}
     with contextlib.suppress(FileNotFoundError):  # Someone else has finished removing it.
         earlier = files.read_json(run.closed)
         if not earlier or (not keep and not keeps_nothing(run)):

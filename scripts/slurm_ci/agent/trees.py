@@ -18,6 +18,8 @@ def release(session: Session, attempts: List[Dict[str, Any]], scratch: List[str]
     output links to. What cannot be removed stays until the run closes, which reports it.
     """
     run = session.driven()
+    if any(files.names(run.attempt(each["key"]).left) for each in attempts):
+        return  # Its child jobs go on working there.
     needed, folders = Needed(os.path.realpath(run.path)), list(scratch)
     for each in attempts:
         attempt = run.attempt(each["key"])
@@ -29,7 +31,7 @@ def release(session: Session, attempts: List[Dict[str, Any]], scratch: List[str]
                 needed.add(outputs.matches(each["workdir"], pattern.split("/")))
         except PermissionError:  # We cannot tell what is needed, so all of it stays.
             return
-        folders += [attempt.tree, attempt.temp, attempt.trace]
+        folders += [attempt.tree, attempt.temp, attempt.trace, attempt.children, attempt.login]
     for folder in folders:
         parent, name = os.path.split(folder)
         real = os.path.join(os.path.realpath(parent), name)

@@ -200,6 +200,8 @@ def _standing(run: dict[str, Any]) -> str:
     if run["closed"]:
         kept = run["closed"].get("kept", True)
         why = "its scratch is kept" if kept else "some of its files cannot be removed"
+        if run["closed"].get("handed_off"):
+            why = "its tree is kept for the child jobs that it left"
         return f"{run['closed']['verdict']}; {why}"
     if run["stop"] or run["lapsed"]:
         return f"stopped: {run['stop']['reason'] if run['stop'] else run['lapsed']}"

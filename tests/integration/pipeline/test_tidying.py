@@ -144,3 +144,24 @@ def test_a_purge_of_markers_and_of_part_of_a_once_result_is_recovered_from(proje
         path.parents[-len(scope.parts) - 2] for path in theirs
     )
     assert all(path.exists() for path in theirs)
+
+
+def test_a_handed_off_tree_lasts_as_long_as_its_chain_of_jobs_but_its_secrets_do_not(project):
+    gate, proof = project.folder / "gate", project.folder / "proof"
+    second = f'until [ -e {gate} ]; do sleep 0.1; done; cat data "$SLURM_CI_SCRATCH/s" >{proof}'
+    scripts = {"first.sh": "touch begun; sbatch second.sh", "second.sh": second}
+    project.write({name: f"#!/bin/bash\n{text}\n" for name, text in scripts.items()})
+    job = {"run": 'echo 2 >"$SLURM_CI_SCRATCH/s"; sbatch first.sh', "child-jobs": "leave"}
+    jobs = {"launch": job | {"secrets": "TOKEN", "env-file": ".env"}} | login(
+        "true", needs="launch"
+    )
+    assert project.write({"data": "1"}).run(jobs, cluster={"max-size": "1"}, env=SECRET).status == 0
+    assert not holds_secret(project.root)
+    wait_for(lambda: list(project.root.rglob("begun")) and len(queued(project.sandbox)) == 1)
+    assert project.run(login("true"), cluster={"max-size": "1"}).status == 0
+    assert project.call("gc").status == 0
+    gate.touch()
+    wait_for(lambda: not queued(project.sandbox))
+    assert proof.read_text() == "12\n"
+    project.call("gc")
+    assert project.runs() == []
