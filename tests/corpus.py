@@ -84,7 +84,9 @@ class Trial:
                     continue
 
     def _cds(self, root, job):
-        return [Path(root if name[0] == "/" else job.tree, name.lstrip("/")) for name in self.folders]
+        return [
+            Path(root if name[0] == "/" else job.tree, name.lstrip("/")) for name in self.folders
+        ]
 
     def settle(self):
         """Give the script all that it misses. Returns its last plain run."""
@@ -103,6 +105,8 @@ class Trial:
 
 
 def _steady(text, folder):
+    """Less what changes from run to run, and our variables where a script prints all."""
+    text = re.sub(r"(?m)^(SLURM_CI_\w+|BASH_ENV|PYTHONPATH)=.*\n", "", text)
     return re.sub(r"\d+", "0", re.sub(r"tmp\.\w+", "tmp", text.replace(folder, "")))
 
 

@@ -22,7 +22,7 @@ def clusters(runs: List[layout.Run]) -> List[str]:
 
 
 def note_cluster(run: layout.Run, name: str) -> None:
-    os.makedirs(run.path + "/clusters", exist_ok=True)
+    files.make_folders(run.path + "/clusters")
     if name:
         files.write(run.path + "/clusters/" + os.path.basename(name), b"")
 
@@ -53,7 +53,7 @@ def _is_ours(path: str) -> bool:
     """Of an attempt that leaves its child jobs alone, only its own job is."""
     inside = re.match(r"(.*/runs/[^/]+/tasks/[^/]+)/", path)
     attempt = layout.attempt_at(inside.group(1)) if inside else None
-    return bool(attempt and (path.startswith(attempt.batch) or not os.path.isdir(attempt.left)))
+    return bool(attempt and (path.startswith(attempt.batch) or not files.is_folder(attempt.left)))
 
 
 def cancel(jobs: List[str], cluster: str, env: Dict[str, str], timeout: float) -> None:

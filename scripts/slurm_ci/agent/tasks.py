@@ -9,7 +9,7 @@ import sys
 import threading
 from typing import Any, Dict, List, Optional
 
-from slurm_ci.agent import code, commands, files, layout, locks, queued
+from slurm_ci.agent import code, commands, files, layout, lease, locks, queued
 from slurm_ci.agent.failure import Failure
 from slurm_ci.agent.session import Session, operation
 from slurm_ci.probe import copies
@@ -23,10 +23,10 @@ def prepare(
 ) -> str:
     """Give the attempt its private tree and its files. Returns the Python that supervises it."""
     attempt = session.driven().attempt(key)
-    os.makedirs(attempt.path, exist_ok=True)
-    if not os.path.exists(attempt.spec):
+    files.make_folders(attempt.path)
+    if not files.exists(attempt.spec):
         with locks.Lock(attempt.alive):
-            if not os.path.exists(attempt.spec):
+            if not files.exists(attempt.spec):
                 _fill(session, attempt, spec, texts, folders)
     return sys.executable
 
@@ -41,24 +41,24 @@ def _fill(
     files.remove(attempt.tree)
     code.unpack(session, attempt.tree)
     for folder in folders:
-        os.makedirs(folder, exist_ok=True)
-    if not os.path.isdir(spec["workdir"]):
+        files.make_folders(folder)
+    if not files.is_folder(spec["workdir"]):
         raise Failure(
             f"the job would start in {spec['workdir']}, which does not exist on the cluster; "
             "correct its --chdir, or use `workdir`",
             "config",
         )
     for path, text in texts.items():
-        os.makedirs(os.path.dirname(path), exist_ok=True)
+        files.make_folders(os.path.dirname(path))
         mode = os.stat(path).st_mode & 0o777 if os.path.exists(path) else 0o755
         files.write(path, os.fsencode(text), mode)
-    os.makedirs(attempt.trace, exist_ok=True)
+    files.make_folders(attempt.trace)
     for name, content in copies.index(code.paths(session)).items():
         files.write(f"{attempt.trace}/{name}", content)
     if spec["where"] == "slurm":
         files.write_json(attempt.login, session.env, 0o600)
     if spec.get("leave_children"):
-        os.makedirs(attempt.left, exist_ok=True)
+        files.make_folders(attempt.left)
     files.write_json(attempt.spec, dict(spec, version=layout.VERSION), 0o600)
 
 
@@ -82,7 +82,7 @@ def submit(
                 with contextlib.suppress(ProcessLookupError):
                     os.killpg(last["process"]["pid"], signal.SIGKILL)
             return dict(last)
-        os.makedirs(attempt.run.path + "/clusters", exist_ok=True)
+        files.make_folders(attempt.run.path + "/clusters")
         for name in filter(None, cluster.split(",")):
             queued.note_cluster(attempt.run, name)
         _refuse_if_stopped(attempt)
@@ -97,7 +97,7 @@ def submit(
             call.update(commands.run(argv, session.env, _SBATCH_SECONDS, cwd, started))
             files.write_json(record, call)
         finally:
-            if os.path.exists(attempt.run.stop) or not os.path.exists(attempt.run.lease):
+            if files.exists(attempt.run.stop) or lease.read(attempt.run)[0] is None:
                 queued.sweep(attempt.run, attempt.path, session.env, 0)
         return call
 
@@ -117,7 +117,7 @@ def _refuse_if_stopped(attempt: layout.Attempt) -> None:
 def spawn(session: Session, key: str) -> None:
     """Start a supervisor on this machine, to outlive us. A second one would lose the claim."""
     attempt = session.driven().attempt(key)
-    if os.path.exists(attempt.claim):
+    if files.exists(attempt.claim):
         return
     _refuse_if_stopped(attempt)
     with open(attempt.log("0"), "ab") as log:
@@ -132,7 +132,7 @@ def spawn(session: Session, key: str) -> None:
         )
     waiter = threading.Thread(target=process.wait, daemon=True)
     waiter.start()
-    while waiter.is_alive() and not os.path.exists(attempt.claim):
+    while waiter.is_alive() and not files.exists(attempt.claim):
         waiter.join(0.01)
 
 
@@ -196,5 +196,5 @@ def find_image(session: Session, spec: Dict[str, Any], site: Dict[str, Any]) -> 
     from slurm_ci.agent.images import cache
 
     if site["private"]:
-        os.makedirs(site["private"], exist_ok=True)
+        files.make_folders(site["private"])
     return cache.lookup(spec, site, session.env)

@@ -9,6 +9,7 @@ from typing import Any
 from slurm_ci.agent import layout
 from slurm_ci.config.cluster import Cluster
 from slurm_ci.config.job import Job
+from slurm_ci.errors import ConfigError
 from slurm_ci.pipeline.state import AttemptState, RunState
 from slurm_ci.plan import scripts, variables
 from slurm_ci.plan.model import Plan, Task
@@ -77,6 +78,11 @@ def draw(plan: Plan, state: RunState, task: Task, attempt: AttemptState, place: 
     submit_folder = posixpath.normpath(f"{paths.tree}/{job.workdir}")
     chdir = composed.options.get("chdir", ".") if composed else "."
     workdir = posixpath.normpath(posixpath.join(submit_folder, chdir))
+    if job.env_file and not layout.within(paths.tree, workdir):
+        raise ConfigError(
+            f"env-file would put secrets in {workdir}, outside the job's tree; remove the script's "
+            "--chdir with `sbatch: {chdir: false}`, or read the secrets from the environment"
+        )
     texts = {paths.script: script}
     if composed:
         texts[paths.batch] = composed.script

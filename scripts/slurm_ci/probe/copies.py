@@ -37,7 +37,7 @@ class Tree:
         self._by_name: dict[str, list[str]] = {}
         for path in self._paths:
             self._by_name.setdefault(path.rpartition("/")[2], []).append(path)
-        self._kinship: dict[tuple[str, str], bool] = {}
+        self._kinship: dict[tuple[str, str, bool], bool] = {}
 
     def stale(self, loaded: "list[tuple[str, str]]") -> "list[dict[str, object]]":
         """Of modules and their files, the first of each package that the tree has differently.
@@ -96,18 +96,18 @@ class Tree:
         return self._related(*beside, by_names=not depth and name not in _COMMON)
 
     def _related(self, theirs: str, ours: str, by_names: bool) -> bool:
-        """Whether two folders are versions of one: most of theirs is in ours, and some is alike."""
-        if (theirs, ours) not in self._kinship:
+        """Whether two folders are versions of one: by a file that is alike, or by most names."""
+        if (theirs, ours, by_names) not in self._kinship:
             names = _entries(theirs)
             shared = sorted(names & _entries(ours))
             sources = [name for name in shared if name.endswith(_SOURCES)][:_MOST_COMPARED]
             sources.append(".github/slurm-ci.yml")
             alike = any(_alike(f"{theirs}/{name}", f"{ours}/{name}") for name in sources)
             installed = theirs.endswith("-packages")
-            self._kinship[theirs, ours] = not installed and (
-                alike or (by_names and bool(shared) and len(shared) == len(names))
+            self._kinship[theirs, ours, by_names] = not installed and (
+                alike or (by_names and 3 * len(shared) > 2 * len(names))
             )
-        return self._kinship[theirs, ours]
+        return self._kinship[theirs, ours, by_names]
 
 
 def _up(path: str, count: int) -> str:
@@ -121,11 +121,15 @@ def shared_depth(own: str, path: str) -> int:
 
 
 def _entries(folder: str) -> "set[str]":
+    """Its source files and packages. A checkout that is in use also holds logs and outputs."""
     try:
         names = os.listdir(folder)
     except OSError:
         return set()
-    return {name for name in names if not name.startswith(".") and name != "__pycache__"}
+    packages = {
+        n for n in names[:1000] if "." not in n and os.path.isfile(f"{folder}/{n}/__init__.py")
+    }
+    return packages | {name for name in names if name.endswith(_SOURCES)}
 
 
 def _content(path: str) -> bytes:

@@ -14,7 +14,7 @@ echo "link ${1:-0}"
 [ "${1:-0}" = "$LAST" ] && exit "$STATUS"
 sbatch --dependency=afterany:$SLURM_JOB_ID "$0" $((${1:-0} + 1))
 """
-SUBMITIT = """import os, submitit, sys
+SUBMITIT = """import submitit, sys
 executor = submitit.SlurmExecutor(folder="submitit")
 executor.submit(exec, f"print('child of', open('data').read()); assert not {sys.argv[1]}")
 """

@@ -51,6 +51,8 @@ class Launch:
         self._child = files.read_json(child + "/child.json") if child else None
         self._script_file = child + "/script" if child else attempt.script
         self.env = dict(os.environ)
+        # The probe ignores what fails inside a test. A test that runs slurm-ci is not the job's.
+        self.env.pop("PYTEST_CURRENT_TEST", None)
         self.workdir: str = os.getcwd() if child else spec["workdir"]
         self.probe = Probe(attempt, spec, self._describe_script(), run)
 
@@ -126,7 +128,7 @@ class Launch:
         private = files.read_json(self._attempt.run.private)[spec["task"]]
         own = dict(spec["env"], **private["env"], **private["secrets"])
         if spec["env_file"]:
-            os.makedirs(os.path.dirname(spec["env_file"]), exist_ok=True)
+            files.make_folders(os.path.dirname(spec["env_file"]))
             files.write(spec["env_file"], os.fsencode(dotenv(private["secrets"])), 0o600)
         return dict(self._rendezvous(), **own) if spec["launcher"] else own
 

@@ -102,7 +102,7 @@ class Supervisor:
         run = self.attempt.run
         with contextlib.suppress(OSError):  # The lease bounds a file system's outage too.
             stop = files.read_json(run.stop)
-            if stop or os.path.exists(self.attempt.stop):
+            if stop or files.exists(self.attempt.stop):
                 return "stopped", "stopped: " + (stop["reason"] if stop else "no longer needed")
         reason = self.lease.ended()
         if reason:
@@ -183,7 +183,7 @@ class Supervisor:
     def _logged(self) -> int:
         """A script that waits for its child jobs is not silent while they write."""
         logs, start = self.attempt.run.logs, self.attempt.key + "@child-"
-        has_children = os.path.isdir(self.attempt.children)
+        has_children = files.is_folder(self.attempt.children)
         names = (
             [name for name in files.names(logs) if name.startswith(start)] if has_children else []
         )
@@ -277,7 +277,7 @@ class Supervisor:
     def _cancel_the_rest(self) -> None:
         run, env = self.attempt.run, dict(os.environ)
         try:
-            if os.path.isdir(run.path + "/clusters"):
+            if files.is_folder(run.path + "/clusters"):
                 queued.cancel(list(queued.below(run.path, "", env, 20)), "", env, 20)
         except Failure as error:
             say(f"could not cancel the run's queued jobs, which will do no work: {error}")

@@ -28,7 +28,7 @@ class Probe:
     def load(self, env: Mapping[str, str]) -> Dict[str, str]:
         """The variables that load it. A job whose probe cannot be written runs without."""
         try:
-            os.makedirs(self.events, exist_ok=True)
+            files.make_folders(self.events)
             added = install.prepare(self._attempt.trace, env)
             added.update(SLURM_CI_EVENTS=self.events, SLURM_CI_CALLER="")
             if self._spec["where"] != "runner":
@@ -85,8 +85,10 @@ class Probe:
         if any(word.startswith(("-o", "-e", "--o", "--e")) for s in steps for word in s["argv"]):
             from slurm_ci.agent.supervisor import steplogs
 
+            # A child, such as submitit's, often has no other output.
+            is_child = self._main["path"] != self._attempt.script
             try:
-                found["notices"] = steplogs.keep(self._attempt, steps, env)
+                found["notices"] = steplogs.keep(self._attempt, steps, env, is_child)
             except OSError as error:
                 found["notices"] = [f"could not keep the logs of its steps: {error}"]
         return dict(found, unseen=self.unseen + found["unseen"])

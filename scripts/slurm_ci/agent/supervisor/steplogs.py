@@ -13,8 +13,10 @@ _OPTIONS = {"-o": "--output", "-e": "--error"}
 _SHOWN_FILES, _SHOWN_BYTES = 4, 4000
 
 
-def keep(attempt: layout.Attempt, steps: List[Dict[str, Any]], env: Mapping[str, str]) -> List[str]:
-    """Copy them into the job's output folder. Returns the ends of those of failed steps."""
+def keep(
+    attempt: layout.Attempt, steps: List[Dict[str, Any]], env: Mapping[str, str], all_ends: bool
+) -> List[str]:
+    """Copy them into the job's output folder. Returns the ends of failed steps' logs, or of all."""
     ends: Dict[str, str] = {}
     began = os.stat(attempt.spec).st_mtime
     for step in steps:
@@ -23,7 +25,8 @@ def keep(attempt: layout.Attempt, steps: List[Dict[str, Any]], env: Mapping[str,
             for path in sorted(glob.glob(folder + output.expand(pattern, env, any_step=True))):
                 if os.path.isfile(path) and os.stat(path).st_mtime >= began:
                     name = _copy(attempt, path)
-                    if step.get("status") and len(ends) < _SHOWN_FILES and os.path.getsize(path):
+                    wanted = all_ends or step.get("status")
+                    if wanted and len(ends) < _SHOWN_FILES and os.path.getsize(path):
                         ends[path] = f"the end of {name}:\n{_end(path)}"
     return list(ends.values())
 
