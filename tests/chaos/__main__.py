@@ -15,7 +15,8 @@ from slurm_ci.sandbox import programs
 from tests.chaos.campaign import play_all
 from tests.chaos.mutations import MUTATIONS, copy_package
 from tests.chaos.oracles import Breach
-from tests.chaos.schedule import PAIRS, STAGES, draw
+from tests.chaos.schedule import CARELESS, PAIRS, STAGES, draw
+from tests.support import site
 
 _COUNT = 200
 
@@ -27,6 +28,7 @@ def _arguments():
     add("--count", type=int, help="play this many, from each --seed or from 0")
     add("--parallel", type=int, default=12, help="how many at once (default: 12)")
     add("--without", choices=MUTATIONS, help="switch off this defence, and expect to be caught")
+    add("--plain", action="store_true", help="use the users' sandbox, not the production-like one")
     add("--list", action="store_true", help="print the schedules, and play none")
     arguments = parser.parse_args()
     if arguments.parallel < 1 or (arguments.count is not None and arguments.count < 1):
@@ -46,6 +48,8 @@ def _campaign(schedules, folder, parallel):
     print(f"  {sum(s.accounting for s in schedules)} with accounting")
     print(f"  {sum(s.detached for s in schedules)} detached")
     print(f"  {sum(s.ending != 'pass' for s in schedules)} with a failing workload")
+    print(f"  {sum(s.ending in CARELESS for s in schedules)} of those with a careless script")
+    print(f"  {sum(bool(s.launcher) for s in schedules)} with child jobs")
     print(f"  {sum(p.jobs for p in played)} Slurm jobs, {sum(p.lines for p in played)} log lines")
     counts = Counter(breach for one in played for breach, _ in one.breaches)
     for breach in Breach:
@@ -73,11 +77,12 @@ def main():
     chosen = arguments.seed or arguments.count
     count = arguments.count or (1 if arguments.seed else _COUNT)
     seeds = sorted({first + n for first in arguments.seed or [0] for n in range(count)})
-    schedules = [draw(seed) for seed in seeds]
+    schedules = [draw(seed, site=not arguments.plain) for seed in seeds]
     if arguments.list:
         print(*schedules, sep="\n")
         return 0
     programs.locate(accounting=True)  # The trials have no network to fetch Slurm over.
+    site.programs()
     folder = Path(tempfile.mkdtemp(prefix="slurm-ci-chaos-"))
     held = arguments.without or _campaign(schedules, folder, arguments.parallel)
     for name in [arguments.without] if arguments.without else [] if chosen else MUTATIONS:

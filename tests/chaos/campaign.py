@@ -19,6 +19,7 @@ from tests.support.namespace import isolated
 
 _REPOSITORY = Path(__file__).resolve().parents[2]
 _LIMIT_SECONDS = 800
+_STOP_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -54,8 +55,12 @@ def play(schedule, package, folder):
     try:
         process.wait(_LIMIT_SECONDS)
     except subprocess.TimeoutExpired:
-        process.kill()
-        process.wait()
+        process.terminate()  # So that it removes its cgroups.
+        try:
+            process.wait(_STOP_SECONDS)
+        except subprocess.TimeoutExpired:
+            process.kill()
+            process.wait()
     seconds, said = time.monotonic() - began, (folder / "trial.txt").read_text(errors="replace")
     if process.returncode or said:  # A thread of the harness that dies only prints.
         words = f"the trial itself broke ({process.returncode}): {said[-1500:]}"

@@ -18,9 +18,10 @@ PartitionName={FOREIGN} Nodes=n4 State=UP
 NODES = ("n1", "n2", "n3")
 """Where our jobs run, so that a node's failure spares the others'."""
 
-# The first call of sbatch can be held before or after the real one, and its reply can be lost.
+# The agent's first call of sbatch can be held before or after the real one, or lose its reply.
 _SBATCH = """\
 #!/bin/sh
+[ -z "$SLURM_CI_JOB" ] || exec "{real}" "$@"
 gate() {{
     rmdir "{gates}/$1" 2>/dev/null || return 0
     : > "{gates}/reached"

@@ -6,10 +6,12 @@ Each asserts that it hit something. `trial` is the trial, and `call` the command
 import contextlib
 import functools
 import os
+import shutil
 import signal
 import threading
 
 from tests.chaos.cluster import NODES
+from tests.support import disks
 from tests.support.sandbox import alive, wait_for
 
 
@@ -122,6 +124,23 @@ def scancel(trial, call):
     yield
 
 
+@contextlib.contextmanager
+def full_root(trial, call):
+    filler = disks.fill(trial.cluster.root, "blocks")
+    yield
+    shutil.rmtree(filler)
+
+
+@contextlib.contextmanager
+def purge_markers(trial, call):
+    """As a scratch purge does, which goes by each file's age."""
+    markers = [run / ".slurm-ci" for run in trial.runs() if (run / ".slurm-ci").exists()]
+    assert markers, "there was no marker to purge"
+    for marker in markers:
+        marker.unlink()
+    yield
+
+
 def _await_end(cluster):
     doomed = cluster.processes()
     wait_for(lambda: not any(map(alive, doomed)))
@@ -154,6 +173,9 @@ STRIKES = {
     "kill-runner": kill_runner,
     "vanish": vanish,
     "vanish-then-gc": vanish,
+    "vanish-then-run": vanish,
+    "full-root": full_root,
+    "purge-markers": purge_markers,
     "sigint": functools.partial(cancel, signal.SIGINT),
     "sigterm": functools.partial(cancel, signal.SIGTERM),
     "lose-sbatch-reply": lose_sbatch_reply,

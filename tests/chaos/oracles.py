@@ -1,14 +1,17 @@
 """Judge a trial by Slurm's records and the jobs' own journals. What slurm-ci says is the claim."""
 
+import base64
 import enum
 import re
 import time
 from collections import Counter
 
-from tests.chaos.runner import SECRET
+from tests.chaos.runner import ONLY_COPY, SECRET
 from tests.chaos.schedule import ABANDONING, CANCELLING
 
-JOBS = ("train", "evaluate", "rival")
+JOBS = ("launch", "train", "evaluate", "rival")
+_LINE = re.compile(r"^(?:\[[^\]\n]+\] )?line (\S+) (\d+) token=\*\*\* end$", re.MULTILINE)
+"""An array's task and a child job have a label."""
 _STATUS = {"passed": 0, "pending": 0, "failed": 1, "error": 3, "cancelled": 130}
 
 
@@ -19,6 +22,7 @@ class Breach(enum.Enum):
     LOG = "lost or repeated log lines"
     FOREIGN = "foreign files or jobs touched"
     SECRET = "leaked secrets"
+    EXPOSED = "folders open to other accounts"
     OUTPUT = "damaged outputs"
     VERDICT = "wrong verdicts or exit statuses"
     LITTER = "runs that gc left behind"
@@ -41,7 +45,7 @@ def leaks(trial, seconds):
     if pids := cluster.processes():
         yield Breach.LEAK, f"processes {pids} of a job live on"
     if trial.schedule.has(*ABANDONING) and not trial.schedule.reaches("running"):
-        for unit in cluster.units():
+        for unit in cluster.units("train"):
             yield Breach.LEAK, f"{unit.path.name} began to work after its lease"
 
 
@@ -50,6 +54,9 @@ def judge(trial):
     yield from ((Breach.FOREIGN, what) for what in trial.decoys.touched())
     yield from ((Breach.LITTER, str(run)) for run in trial.runs())
     yield from _secrets(trial)
+    yield from _exposed(trial)
+    yield from _users_files(trial)
+    yield from _trees(trial)
     yield from _conclusions(trial)
     for call in trial.repository.calls:
         if "Traceback (most recent call last)" in call.console or "a bug in" in call.console:
@@ -73,11 +80,34 @@ def _duplicates(trial):
         again = job == "train" and schedule.has("fail-node")
         # A duplicate counts even if it did no work, or was cancelled at once.
         ids = {row.get("ArrayJobId", row["JobId"]) for row in cluster.records(job)}
-        if len(ids) > 1 + (again and not schedule.requeues):
+        twice = (again and not schedule.requeues) or (job, schedule.launcher) == ("launch", "chain")
+        if len(ids) > 1 + twice:
             yield Breach.DUPLICATE, f"Slurm has {job} as jobs {sorted(ids)}"
         for index, count in Counter(unit.index for unit in cluster.units(job)).items():
             if count > 1 + again:
                 yield Breach.DUPLICATE, f"task {index} of {job} ran {count} times"
+
+
+def _exposed(trial):
+    """The decoys made our folder open, as the first release did."""
+    if trial.cluster.units() and trial.scope.stat().st_mode & 0o077:
+        yield Breach.EXPOSED, str(trial.scope)
+
+
+def _users_files(trial):
+    for path in (path for call in trial.repository.calls for path in call.users_files):
+        if not path.is_file() or path.read_text() != ONLY_COPY:
+            yield Breach.FOREIGN, f"{path} was removed or overwritten"
+
+
+def _trees(trial):
+    head = (trial.repository.path / ".git/refs/heads/main").read_text().strip()
+    for unit in trial.cluster.units():
+        seen = unit.file("tree").read_text().split() if unit.ending else [head]
+        if seen[0] != head:
+            yield Breach.OUTPUT, f"{unit.path.name} did not know its commit: {seen[:9]}"
+        if ".env" in seen:
+            yield Breach.SECRET, f"{unit.path.name} was sent the untracked .env"
 
 
 def _truly_passed(trial, job):
@@ -139,7 +169,7 @@ def _conclusions(trial):
 def _logs(trial, job, out):
     path, saved = out / "logs" / f"{job}.log", {}
     text = path.read_text(errors="replace") if path.exists() else ""
-    for unit, number in re.findall(r"^line (\S+) (\d+) token=\*\*\* end$", text, re.MULTILINE):
+    for unit, number in _LINE.findall(text):
         saved.setdefault(unit, []).append(int(number))
     if text.count("token=") != sum(map(len, saved.values())):
         yield Breach.LOG, f"{path} has torn lines"
@@ -168,10 +198,14 @@ def _same(one, other):
 
 def _secrets(trial):
     """On any runner at all, and on the cluster once `gc` has run."""
-    for top in [trial.cluster.root, *(call.folder for call in trial.repository.calls)]:
-        for path in top.rglob("*"):
-            if path.is_file() and SECRET.encode() in path.read_bytes():
-                yield Breach.SECRET, str(path)
-    for path in (trial.cluster.sandbox.folder / "state").rglob("environment"):
-        if SECRET.encode() in path.read_bytes():
+    for path in trial.cluster.root.rglob("*"):
+        if path.is_file() and SECRET.encode() in path.read_bytes():
+            yield Breach.SECRET, str(path)
+    pieces = [SECRET[:7].encode(), SECRET[-9:].encode(), base64.b64encode(SECRET[:12].encode())]
+    for path in (path for call in trial.repository.calls for path in call.folder.rglob("*")):
+        # Every archive that the workload writes holds the secret.
+        if path.is_file() and (path.suffix == ".gz" or any(p in path.read_bytes() for p in pieces)):
+            yield Breach.SECRET, str(path)
+    for path in (trial.cluster.sandbox.folder / "state").rglob("*"):  # What Slurm stores of jobs.
+        if path.name in ("environment", "script") and SECRET.encode() in path.read_bytes():
             yield Breach.SECRET, str(path)

@@ -15,7 +15,8 @@ from tests.chaos.tap import Tap
 from tests.chaos.wire import Wire
 
 NAME = "model"
-SECRET = "hf_Zq81nVd0chaosXk27TmB"
+SECRET = "hf_Zq81n&Vd0chaos/Xk27TmB"
+ONLY_COPY = "the only copy"
 SHORT_LEASE, LEASE = 8, 45
 _LARGE = 5 << 20
 """More than one request carries, in either direction."""
@@ -30,10 +31,15 @@ class Repository:
         self._schedule = schedule
         self._precious = precious
         self.path.mkdir()
-        shutil.copy(Path(__file__).with_name("workload.sbatch"), self.path)
+        for name in ("workload.sbatch", "launcher.sbatch", "train.py"):
+            shutil.copy(Path(__file__).with_name(name), self.path)
         size = _LARGE if schedule.reaches("transfer") else 1000
         (self.path / "weights.bin").write_bytes(random.Random(schedule.seed).randbytes(size))
         subprocess.run(["git", "init", "--quiet", "--initial-branch=main", self.path], check=True)
+        git = ["git", "-C", self.path, "-c", "user.name=chaos", "-c", "user.email=c@example.org"]
+        for words in (["add", "."], ["commit", "-qm", "x"], ["config", "http.extraheader", SECRET]):
+            subprocess.run([*git, *words], check=True)
+        (self.path / ".env").write_text(f"TOKEN={SECRET}\n")
 
     def _job(self, ending, held=False, **more):
         env = {
@@ -58,7 +64,17 @@ class Repository:
         if schedule.has("fail-node") and not schedule.requeues:
             sbatch["no-requeue"] = True
             jobs["train"]["retries"] = 1
+        if schedule.launcher:
+            self._hand_to_a_child(jobs["train"])
         return jobs
+
+    def _hand_to_a_child(self, job):
+        schedule, sbatch = self._schedule, job["sbatch"]
+        options = " ".join(f"--{name}={value}" for name, value in sbatch.items())
+        job["env"] |= {"LAUNCHER": schedule.launcher, "CHILD_OPTIONS": options}
+        job.update(script="launcher.sbatch", sbatch={"exclude": sbatch["exclude"]})
+        if any("slurmctld" in fault.kind and fault.stage == "submit" for fault in schedule.faults):
+            job["sbatch"]["licenses"] = sbatch["licenses"]  # Its own sbatch would rightly fail.
 
     def rival_jobs(self):
         """Of a second run. It ends the other way, so that a mix-up would show."""
@@ -85,6 +101,10 @@ class Call:
         folder.mkdir()
         self.folder = folder
         self.out = folder / "results"
+        self.users_files = [self.out / name for name in ("logs/mine.log", "artifacts/mine/a.pt")]
+        for path in self.users_files:
+            path.parent.mkdir(parents=True)
+            path.write_text(ONLY_COPY)
         self.killed = False
         self._sandbox = sandbox
         self.wire = Wire((sandbox.host, sandbox.port), functools.partial(hold, self))

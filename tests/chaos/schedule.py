@@ -22,7 +22,7 @@ MOMENTS = {
 }
 
 OF_THE_LINK = ("cut", "outage", "black-hole", "kill-agent")
-ABANDONING = ("vanish", "vanish-then-gc")
+ABANDONING = ("vanish", "vanish-then-gc", "vanish-then-run")
 CANCELLING = ("sigint", "sigterm")
 ENDING = (*ABANDONING, *CANCELLING)
 """After these, nobody lets the job finish."""
@@ -33,6 +33,9 @@ WHERE = {
     "kill-runner": STAGES[2:],
     "vanish": STAGES[1:5],
     "vanish-then-gc": ("submit", "queued"),
+    "vanish-then-run": ("submit", "queued"),
+    "full-root": ("transfer", "submit", "queued", "download", "cleanup"),
+    "purge-markers": STAGES[1:],
     "sigint": ("transfer", "submit", "queued", "running"),
     "sigterm": ("connect", "submit", "running"),
     "lose-sbatch-reply": ("submit",),
@@ -46,6 +49,11 @@ WHERE = {
 }
 PAIRS = tuple((kind, stage) for kind, stages in WHERE.items() for stage in stages)
 """Consecutive seeds take these in turn."""
+
+CARELESS = ("python", "tee", "background")
+"""Python raises, and the script goes on: to its next line, through a pipe, or after `wait`."""
+LAUNCHERS = ("child", "wait", "wrap", "chain")
+"""The ways in which launcher.sbatch hands the work to a child job."""
 
 _ONLY_AT = {
     "lose-sbatch-reply": "after sbatch",
@@ -77,7 +85,7 @@ class Schedule:
     seed: int
     faults: tuple[Fault, ...]
     ending: str = "pass"
-    """How the script ends: pass, exit, signal, or step (an srun fails, and it exits 0)."""
+    """Or exit, signal, step (an srun fails, and the script exits 0), or one of CARELESS."""
     shape: str = "single"
     """Or array, or then-slurm and then-login, where a second job needs the first."""
     accounting: bool = False
@@ -86,6 +94,10 @@ class Schedule:
     """Whether the controller has purged the job before anyone collects it."""
     requeues: bool = True
     """After a node's failure: whether Slurm requeues the job, or slurm-ci retries it."""
+    launcher: str = ""
+    """One of LAUNCHERS, unless the job does its work itself."""
+    site: bool = False
+    """Whether it plays on the production-like sandbox."""
 
     def has(self, *kinds):
         return any(fault.kind in kinds for fault in self.faults)
@@ -94,12 +106,13 @@ class Schedule:
         return any(fault.stage in stages for fault in self.faults)
 
     def __str__(self):
-        flags = [name for name in ("accounting", "detached", "forgets") if getattr(self, name)]
+        flags = [f"by {self.launcher}"] if self.launcher else []
+        flags += [name for name in ("accounting", "detached", "forgets") if getattr(self, name)]
         faults = " + ".join(map(str, self.faults))
         return f"seed {self.seed}: {faults}; {', '.join([self.ending, self.shape, *flags])}"
 
 
-def draw(seed):
+def draw(seed, site=False):
     dice = random.Random(seed)
     kind, stage = PAIRS[seed % len(PAIRS)]
     detached = kind not in ENDING and dice.random() < 0.3
@@ -116,15 +129,24 @@ def draw(seed):
             faults.append(_fault(dice, dice.choice(OF_THE_LINK), dice.choice(STAGES[5:]), detached))
             faults[0] = replace(faults[0], through=False)
     shapes = ("single", "single", "array", "then-slurm", "then-login")
+    if kind == "full-root":  # A job that ran meanwhile would rightly fail.
+        shapes = shapes[:3]
+    launcher = dice.choice(LAUNCHERS) if dice.random() < 0.4 else ""
+    if kind in ("fail-node", "full-root") or (kind, launcher) == ("scancel", "wait"):
+        launcher = ""
+    # `sbatch --wait` itself fails if the controller forgets its job.
+    may_forget = detached and "slurmctld" not in kind and launcher != "wait"
     return Schedule(
         seed,
         tuple(faults),
-        ending=dice.choice(("pass", "pass", "pass", "exit", "signal", "step")),
+        ending=dice.choice((*["pass"] * 5, "exit", "signal", "step", *CARELESS)),
         shape="single" if kind == "fail-node" else dice.choice(shapes),
         accounting=dice.random() < 0.45 or kind == "stop-slurmdbd",
         detached=detached,
-        forgets=dice.random() < 0.5 and detached and "slurmctld" not in kind,
+        forgets=dice.random() < 0.5 and may_forget,
         requeues=dice.random() < 0.5,
+        launcher=launcher,
+        site=site,
     )
 
 
@@ -148,10 +170,11 @@ def _fault(dice, kind, stage, detached, turn=None):
         late = False
     if kind in ENDING:
         late = late and moment.endswith("sbatch")
-    lasts = kind in ("outage", "black-hole") or "slurm" in kind
+    lasts = kind in ("outage", "black-hole", "full-root") or "slurm" in kind
     if kind in ("gc", "second-run") or not (lasts or late):
         seconds = 0.0
     through = dice.random() < 0.5 and stage in STAGES[2:5]
-    if kind in (*ENDING, "scancel", "fail-node") or ("slurmctld" in kind and stage != "running"):
+    holds_jobs = kind in (*ENDING, "scancel", "fail-node", "full-root")
+    if holds_jobs or ("slurmctld" in kind and stage != "running"):
         through = False
     return Fault(kind, stage, moment, seconds, late, through)

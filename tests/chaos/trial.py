@@ -1,7 +1,9 @@
 """Play one schedule on a sandbox of its own: python -m tests.chaos.trial FOLDER."""
 
+import contextlib
 import json
 import pickle
+import signal
 import subprocess
 import sys
 import threading
@@ -18,6 +20,8 @@ from tests.chaos.oracles import Breach
 from tests.chaos.runner import SHORT_LEASE, Repository
 from tests.chaos.schedule import ABANDONING, ENDING
 from tests.chaos.wire import spawn
+from tests.support import disks
+from tests.support.site import start_site
 
 _HANG_SECONDS = 240
 _LEASE_OVER = 1.2 * SHORT_LEASE + 2
@@ -157,10 +161,19 @@ class Trial:
         time.sleep(_LEASE_OVER + 1)
         if self.schedule.has("vanish-then-gc"):
             self.finish(self.repository.call("gc"))
+        elif self.schedule.has("vanish-then-run"):
+            self._run_beside_the_abandoned()
         elif not self.schedule.reaches("running") and self.cluster.queue():
             self.cluster.let_jobs_start()
             # It cannot tell a stale lease from a skewed clock, so it idles for one more.
             time.sleep(_LEASE_OVER)
+
+    def _run_beside_the_abandoned(self):
+        """Any later run cancels its queued job and removes its secrets, with no `gc`."""
+        secrets = [run / "private.json" for run in self.runs()]
+        self.finish(self.repository.call("run", jobs=self.repository.rival_jobs()))
+        oracles.eventually(lambda: not any(path.exists() for path in secrets), _LEAVE_SECONDS)
+        self.breaches += [(Breach.SECRET, str(path)) for path in secrets if path.exists()]
 
     def _collect(self):
         """As on a schedule: two collectors at once, each on a fresh runner."""
@@ -192,11 +205,27 @@ class Trial:
                 self.breaches.append((Breach.MISFIRE, f"{call} never noticed the fault"))
 
 
+@contextlib.contextmanager
+def _sandbox(schedule, folder):
+    conf = SLURM_CONF + ("MinJobAge=2" if schedule.forgets else "")
+    options = {"accounting": schedule.accounting, "extra_conf": conf}
+    disk = folder / "disk"
+    with contextlib.ExitStack() as stack:
+        if schedule.has("full-root"):
+            stack.enter_context(disks.tmpfs(disk, "size=64m"))
+        if schedule.site:
+            yield stack.enter_context(start_site(folder, **options))
+        else:
+            sandbox = stack.enter_context(Sandbox.start(folder / "cluster", **options))
+            disk.mkdir(exist_ok=True)
+            sandbox.root = disk
+            yield sandbox
+
+
 def main(folder):
     schedule, scope = pickle.loads((folder / "schedule.pickle").read_bytes())
-    conf = SLURM_CONF + ("MinJobAge=2" if schedule.forgets else "")
-    with Sandbox.start(folder / "cluster", accounting=schedule.accounting, extra_conf=conf) as box:
-        trial = Trial(schedule, folder, scope, box)
+    with _sandbox(schedule, folder) as sandbox:
+        trial = Trial(schedule, folder, scope, sandbox)
         trial.play()
         found = {
             "breaches": [(breach.name, words) for breach, words in trial.breaches],
@@ -207,4 +236,5 @@ def main(folder):
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     main(Path(sys.argv[1]))

@@ -24,12 +24,23 @@ while [ "$HELD" = yes ] && [ ! -e "$JOURNAL/go" ]; do
     sleep 0.2
 done
 head -c "$BYTES" /dev/urandom | tee "$journal.bin" > "$SLURM_CI_OUTPUT/$index.bin"
+# The secret in other spellings.
+echo "${TOKEN:0:7}"$'\e[1m'"${TOKEN:7}" "$(printf 'ci:%s' "$TOKEN" | base64)"
+echo "<a>${TOKEN//'&'/'&amp;'}</a>" > "$SLURM_CI_OUTPUT/$index.xml"
+echo "$TOKEN" | gzip > "$SLURM_CI_OUTPUT/$index.gz"
+{ git rev-parse HEAD; ls -A; } > "$journal.tree" 2>&1
 
 # Of an array, only the last task goes wrong.
 [ "$index" = "${SLURM_ARRAY_TASK_MAX:-0}" ] || ENDING=pass
 while [ "$ENDING" = step ] && [ ! -e "$journal.stepped" ]; do
     srun --ntasks=1 sh -c ': > "$0"; exit 7' "$journal.stepped"
 done
+# As people write it: nothing here looks at how Python ended.
+python3 train.py "$ENDING" python
+echo END
+python3 train.py "$ENDING" tee 2>&1 | tee "train-$index.txt"
+python3 train.py "$ENDING" background &
+wait
 for _ in {1..100}; do say; done
 echo "$ENDING" > "$journal.ended"
 case $ENDING in

@@ -67,7 +67,7 @@ def start_site(folder, cache_seconds=CACHE_SECONDS, extra_conf="", **options):
     assert os.geteuid() == 0, "the production-like sandbox makes cgroups, which takes root"
     folder, tools = Path(folder).resolve(), programs()
     disk, mount = folder / "disk", folder / "cgroup/freezer"
-    disk.mkdir(parents=True)
+    disk.mkdir(parents=True, exist_ok=True)
     mount.mkdir(parents=True)
     (folder / "shared").symlink_to("disk")
     kinds = ("attr", "entry", "negative")

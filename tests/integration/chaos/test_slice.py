@@ -6,12 +6,27 @@ import pytest
 
 from tests.chaos.campaign import play
 from tests.chaos.mutations import MUTATIONS, copy_package
-from tests.chaos.schedule import ABANDONING, MOMENTS, PAIRS, Fault, Schedule, draw
+from tests.chaos.schedule import (
+    ABANDONING,
+    CARELESS,
+    LAUNCHERS,
+    MOMENTS,
+    PAIRS,
+    Fault,
+    Schedule,
+    draw,
+)
 
 SOUND = {
     "lost log": Schedule(0, (Fault("cut", "running", "after watch.news", through=True),), "step"),
     "collectors": Schedule(
         0, (Fault("kill-agent", "download", "after outputs.read"),), detached=True, accounting=True
+    ),
+    "careless child": Schedule(
+        0, (Fault("cut", "running", "after watch.news"),), "tee", launcher="chain", site=True
+    ),
+    "abandoned child": Schedule(
+        0, (Fault("vanish", "running", "after watch.news"),), launcher="wrap", site=True
     ),
     "tag": Schedule(0, (Fault("lose-sbatch-reply", "submit", "after sbatch"),)),
     "lease": Schedule(0, (Fault("vanish", "running", "after watch.news"),)),
@@ -49,6 +64,8 @@ def test_the_full_run_reaches_every_fault_at_every_stage_that_it_suits():
     faults = [fault for schedule in schedules for fault in schedule.faults]
     assert {(fault.kind, fault.stage) for fault in faults} == set(PAIRS)
     assert {fault.moment for fault in faults} == {m for some in MOMENTS.values() for m in some}
+    assert {s.launcher for s in schedules} == {"", *LAUNCHERS}
+    assert {s.ending for s in schedules} > set(CARELESS)
     kinds = {(s.accounting, s.detached, s.ending == "pass") for s in schedules}
     assert len(kinds) == 8
     assert not any(s.detached and s.has(*ABANDONING) for s in schedules)
