@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from slurm_ci.agent import commands
 from slurm_ci.sandbox.programs import COMMANDS
 from tests.support.sandbox import authorize, ssh, wait_for
 
@@ -139,7 +140,8 @@ def test_slurm_that_is_on_no_path_is_named_by_cluster_path(own):
     for name in (".profile", ".bashrc"):
         (project.sandbox.home / name).write_text(f"PATH={others}\n")
     job = {"job": {"run": "srun echo found"}}
-    assert "cluster.path" in project.run(job).jobs["job"]["reason"]
+    if not shutil.which("sbatch", path=":".join(commands._USUAL_SLURM)):  # Those are tried too.
+        assert "cluster.path" in project.run(job).jobs["job"]["reason"]
     assert project.run(job, cluster={"path": str(project.sandbox.bin)}).log("job") == "found\n"
 
 
