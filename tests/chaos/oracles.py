@@ -12,6 +12,8 @@ from tests.chaos.schedule import ABANDONING, CANCELLING
 JOBS = ("launch", "train", "evaluate", "rival")
 _LINE = re.compile(r"^(?:\[[^\]\n]+\] )?line (\S+) (\d+) token=\*\*\* end$", re.MULTILINE)
 """An array's task and a child job have a label."""
+_CRASH = re.compile(r'^Traceback \(most|File "[^"]*slurm_ci[/_]|a bug in', re.MULTILINE)
+"""The workload's own tracebacks are indented or labelled, and name none of our files."""
 _STATUS = {"passed": 0, "pending": 0, "failed": 1, "error": 3, "cancelled": 130}
 
 
@@ -59,7 +61,7 @@ def judge(trial):
     yield from _trees(trial)
     yield from _conclusions(trial)
     for call in trial.repository.calls:
-        if "Traceback (most recent call last)" in call.console or "a bug in" in call.console:
+        if _CRASH.search(call.console):
             yield Breach.HANG, f"{call} crashed"
         for result, out in call.reports:
             yield from _false_passes(trial, call, result)
