@@ -23,7 +23,7 @@ ls mkdir mktemp mv printenv readlink realpath rm sed seq sh sort tail tee touch 
 which whoami xargs"""
 LAUNCHERS = ("srun", "python", "python3", "torchrun", "deepspeed", "accelerate", "mpirun")
 STAND_IN = "#!/bin/sh\necho 1\n"
-FAILING = '#!/bin/sh\necho 1\necho "$0 crashed" >&2\nexit 1\n'
+FAILING = "#!/bin/sh\necho 1\n: >/tmp/crashed\nexit 1\n"
 SLURM = {"SLURM_JOB_ID": "7", "SLURM_JOBID": "7", "SLURM_NNODES": "2", "SLURM_JOB_NUM_NODES": "2"}
 SLURM |= {"SLURM_JOB_NODELIST": "n[1-2]", "SLURM_NTASKS": "2", "SLURM_ARRAY_TASK_ID": "1"}
 MISSING = re.compile(
@@ -65,7 +65,10 @@ class Trial:
             )
             done.failure = probe.summary(env).get("failure")
             done.said = sorted(_steady(done.stdout + done.stderr, temporary).splitlines())
-            done.stderr = done.stderr.replace(tree + "/", "")
+            written = [p for top in (root, job.tree) for p in top.rglob("*") if p.is_file()]
+            logs = [done.stdout, done.stderr, *(p.read_text(errors="replace") for p in written)]
+            done.logs = "\n".join(logs).replace(tree + "/", "")
+            done.crashed = (root / "tmp/crashed").exists()
             return done
 
     def _make_missing(self, root, job):
@@ -92,7 +95,7 @@ class Trial:
         """Give the script all that it misses. Returns its last plain run."""
         for _ in range(25):
             done, before = self.run(watched=False), repr(vars(self))
-            for cd, name, problem in MISSING.findall(done.stderr):
+            for cd, name, problem in MISSING.findall(done.logs):
                 if problem == "unbound variable":
                     self.env[name] = "1"
                 elif problem == "command not found":
@@ -135,7 +138,7 @@ def main(folder):
             print("red:", path, watched.failure)
         trial.programs |= dict.fromkeys(LAUNCHERS, FAILING)
         broken = trial.run(watched=True)
-        if broken.returncode == 0 and "crashed" in broken.stdout + broken.stderr:
+        if broken.returncode == 0 and broken.crashed:
             counts["exit 0 over a crash"] += 1
             counts["exit 0 over a crash, and are red"] += bool(broken.failure)
             if not broken.failure:

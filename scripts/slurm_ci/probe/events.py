@@ -4,6 +4,8 @@ import os
 
 CALLER = "SLURM_CI_CALLER"
 """The shell commands that led to this process, outermost first, each after a `|`."""
+WHOLE = ".whole"
+"""A file among the events. Emptying it, which needs no space, says that a record was lost."""
 
 
 def name(events: str, kind: str) -> str:
@@ -11,16 +13,22 @@ def name(events: str, kind: str) -> str:
     return f"{events}/{unique}.{kind}"
 
 
-def write(path: str, record: "dict[str, object]") -> None:
-    """Append it. Evidence is no reason to fail: the job may have no right to write here."""
+def write(path: str, record: "dict[str, object]", vital: bool = True) -> None:
+    """Append it. If a `vital` record is lost, the job must not pass for lack of it."""
+    line = b"\n" + ascii(record).encode()
     try:
         descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
         try:
-            os.write(descriptor, ascii(record).encode() + b"\n")
+            written = os.write(descriptor, line)
         finally:
             os.close(descriptor)
     except OSError:
-        return
+        written = 0
+    if vital and written < len(line):
+        try:
+            os.truncate(f"{os.path.dirname(path)}/{WHOLE}", 0)
+        except OSError:  # As in a container that runs as another user, or mounts this read-only.
+            return
 
 
 def read_proc(pid: int, name: str) -> str:

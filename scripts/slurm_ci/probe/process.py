@@ -26,7 +26,8 @@ class _Process:
         self._reported = not self._caller.endswith((_PYTHON, "|step"))
         self._reported &= "PYTEST_CURRENT_TEST" not in os.environ
         if self._reported:
-            events.write(self._record, events.origin())
+            self._origin = events.origin()
+            events.write(self._record, self._origin, vital=False)
         if not self._caller.endswith(_PYTHON):
             os.environ[events.CALLER] = self._caller + _PYTHON
 
@@ -60,12 +61,12 @@ class _Process:
         self._ended = True
         try:
             if self._reported and status:
-                events.write(self._record, {"status": status, "error": error})
+                events.write(self._record, dict(self._origin, status=status, error=error))
             elif self._reported and os.path.exists(self._record):
                 os.unlink(self._record)
             self._note_copies()
         except Exception as problem:  # A fault of ours must not become the job's.
-            events.write(events.name(self._folder, "unseen"), {"what": repr(problem)})
+            events.write(events.name(self._folder, "unseen"), {"what": repr(problem)}, vital=False)
 
     def _note_copies(self) -> None:
         probe = os.path.dirname(os.path.dirname(self._folder))

@@ -1,5 +1,5 @@
 { [[ $- == *v* ]] && return; } 2>/dev/null
-# Every bash of a job reads this through BASH_ENV. It runs on bash 4.2 and later.
+# Every bash of a job reads this through BASH_ENV. It runs on bash 4 and later.
 #
 # A DEBUG trap notes each command's place, and writes a record when the one before it has failed.
 # The script keeps its ERR and EXIT traps. `2>/dev/null` keeps all this out of `set -x`, and the
@@ -11,7 +11,7 @@ if [[ -n ${SLURM_CI_BASH_ENV-} && $SLURM_CI_BASH_ENV != */watch.bash ]]; then
     eval "_slurm_ci_theirs=(\"$SLURM_CI_BASH_ENV\")"
     [[ ! -r $_slurm_ci_theirs ]] || . "$_slurm_ci_theirs" 2>&57
 fi
-[[ -d ${SLURM_CI_PROBE-} && $- != *i* ]] || return 0
+[[ -d ${SLURM_CI_PROBE-} && $- != *i* && ${BASH_VERSION%%.*} -ge 4 ]] || return 0
 
 declare -A _slurm_ci=(
     [probe]=$SLURM_CI_PROBE [events]=${SLURM_CI_EVENTS-} [callers]=${SLURM_CI_CALLER-}
@@ -34,7 +34,8 @@ _slurm_ci_record() {
     fi
     [[ $1 == entered ]] && __file+=.${_slurm_ci[process]}.${_slurm_ci[count]} || __file+=.$BASHPID
     builtin printf '%s\0' "$1" "${2-}" "${3-}" "${_slurm_ci[place]}" "${_slurm_ci[command]}" \
-        "${4-}" "${BASH_COMMAND:0:4000}" >>"$__file.bash" || :
+        "${4-}" "${BASH_COMMAND:0:4000}" >>"$__file.bash" ||
+        [[ ${3-} != *[1-9]* ]] || builtin true >|"${_slurm_ci[events]}/.whole" || :
 }
 
 _slurm_ci_step() {

@@ -95,16 +95,16 @@ def end_as(status: int) -> None:
 
 def _srun(argv: "list[str]", env: "dict[str, str]", folder: str) -> None:
     record = events.name(folder, "srun")
-    events.write(record, dict(events.origin(), argv=["srun", *argv[1:]]))
+    origin = dict(events.origin(), argv=["srun", *argv[1:]])
+    events.write(record, origin, vital=False)
     env[events.CALLER] = env.get(events.CALLER, "") + "|step"
     site = os.path.dirname(os.path.dirname(folder)) + "/site"
     if site not in env.get("PYTHONPATH", "").split(":"):
         env["PYTHONPATH"] = ":".join(filter(None, (site, env.get("PYTHONPATH"))))
     call = Call(argv, env)
     status = call.wait()
-    events.write(
-        record, {"status": 128 - status if status < 0 else status, "signals": call.signals}
-    )
+    as_in_a_shell = 128 - status if status < 0 else status
+    events.write(record, dict(origin, status=as_in_a_shell, signals=call.signals), bool(status))
     end_as(status)
 
 

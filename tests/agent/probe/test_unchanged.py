@@ -2,6 +2,7 @@
 
 import pytest
 
+from slurm_ci.agent.failure import Failure
 from tests.support.probed import Probed
 
 SCRIPTS = [
@@ -66,6 +67,17 @@ def test_a_probe_that_cannot_be_written_leaves_the_job_to_run_and_says_so(tmp_pa
     done = job.run("python ok.py")
     assert done.stdout == "trained\n"
     assert "the probe failed to load" in done.evidence["unseen"][0]
+
+
+@pytest.mark.parametrize("work", ["python boom.py", "./program"])
+def test_a_failure_that_cannot_be_recorded_is_an_error(tmp_path, work):
+    with pytest.raises(Failure, match="could not be recorded"):
+        Probed(tmp_path).run(f"trap '' XFSZ\nulimit -f 0\n{work}\ndate")
+
+
+def test_a_healthy_job_needs_no_record(tmp_path):
+    done = Probed(tmp_path).run("trap '' XFSZ\nulimit -f 0\npython ok.py\ndate")
+    assert (done.stdout[:7], done.evidence.get("failure")) == ("trained", None)
 
 
 def test_a_script_that_takes_the_debug_trap_is_said_to_be_partly_unseen(tmp_path):

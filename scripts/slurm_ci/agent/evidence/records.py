@@ -1,6 +1,7 @@
 """Read the records that the probe's parts left in a job's folder of events."""
 
 import ast
+import contextlib
 import os
 from typing import Any, Dict, List, NamedTuple, Tuple
 
@@ -78,10 +79,11 @@ def content(path: str) -> str:
 
 
 def _merged(text: str) -> Dict[str, Any]:
-    """A last line without its end was cut off, by a kill or a full disk."""
+    """A kill or a full disk may have cut a record off."""
     merged: Dict[str, Any] = {}
-    for line in text.split("\n")[:-1]:
-        merged.update(ast.literal_eval(line))
+    for line in text.split("\n"):
+        with contextlib.suppress(SyntaxError):
+            merged.update(ast.literal_eval(line))
     return merged
 
 

@@ -18,11 +18,11 @@ def summarise(
 ) -> Dict[str, Any]:
     found = Sources(attempt, recorded.folder, main)
     excuses = Excuses(recorded, found)
-    pythons = [failures.of_process(r, found) for r in recorded.of_program("python") if "argv" in r]
+    pythons = [failures.of_process(r, found) for r in recorded.of_program("python")]
     failed = [failure for failure in pythons if failure and failure.status]
     steps, kills = [], excuses.script_kills()
     for record in recorded.of_program("srun"):
-        if not record.get("status") or "argv" not in record:
+        if not record.get("status"):
             continue
         failure = failures.of_process(record, found)
         if _was_told_to_end(record) or (failure and excuses.was_killed(failure)):

@@ -7,7 +7,8 @@ import tempfile
 from typing import Any, Dict, List, Mapping, Optional
 
 from slurm_ci.agent import files, layout
-from slurm_ci.probe import install
+from slurm_ci.agent.failure import Failure
+from slurm_ci.probe import events, install
 
 _SLURM_COMMANDS = ["srun", "sbatch", "scancel", "scontrol"]
 
@@ -29,6 +30,7 @@ class Probe:
         """The variables that load it. A job whose probe cannot be written runs without."""
         try:
             files.make_folders(self.events)
+            files.write(f"{self.events}/{events.WHOLE}", b"yes")
             added = install.prepare(self._attempt.trace, env)
             added.update(SLURM_CI_EVENTS=self.events, SLURM_CI_CALLER="")
             if self._spec["where"] != "runner":
@@ -37,6 +39,8 @@ class Probe:
                 path = added.get("PATH", env.get("PATH", os.defpath))
                 added["PATH"] = f"{self._attempt.trace}/shims:{path}"
         except OSError as error:
+            if error.errno in files.FULL + files.TRANSIENT:  # The supervisor waits these out.
+                raise
             self.unseen.append(f"anything inside the job, since the probe failed to load: {error}")
             return {}
         return added
@@ -67,6 +71,11 @@ class Probe:
         """Call it after the script has ended. Step logs are among its `notices`."""
         if self._local:
             shutil.rmtree(self._local, ignore_errors=True)
+        whole = f"{self.events}/{events.WHOLE}"
+        if files.exists(whole) and not files.size(whole):
+            raise Failure(
+                "something in the job failed, and could not be recorded; is the disk full?"
+            )
         if not files.names(self.events):
             return {"unseen": self.unseen}
         from slurm_ci.agent.evidence import records
