@@ -13,7 +13,9 @@ RELEASES = (
     *("composer==0.19.1", "composer==0.20.0"),
     *("transformers==4.36.0", "transformers==4.36.2", "transformers==5.27.1"),
     *("accelerate==0.22.0", "accelerate==0.23.0", "accelerate==1.16.0"),
-    "lightning==2.6.6",
+    *("transformers==4.56.2", "transformers==4.57.1"),
+    *("pytorch-lightning==1.1.6", "pytorch-lightning==1.1.7", "lightning==2.6.6"),
+    *("mosaicml==0.4.0", "mosaicml==0.5.0"),
 )
 _BOTH = "psutil==7.2.2 regex==2026.12.23 tqdm==4.70.2"
 NEEDS = {
@@ -21,6 +23,15 @@ NEEDS = {
         f"{_BOTH} huggingface-hub==0.20.3 tokenizers==0.15.2 "
         "importlib-metadata==6.11.0 zipp==3.17.0"
     ),
+    "2025": f"{_BOTH} huggingface-hub==0.35.3 tokenizers==0.22.1",
+    "datasets": (
+        "datasets==5.2.0 dill==0.4.1 multiprocess==0.70.19 pandas==3.1.2 pyarrow==27.0.0 "
+        "xxhash==4.1.0"
+    ),
+    "deepspeed": "deepspeed==0.20.4 einops==0.8.2 hjson==3.1.0 msgpack==1.2.4 py-cpuinfo==9.0.0",
+    "hdf5": "h5py==3.16.0",
+    "mpi": "mpi4py==4.1.2",
+    "mpich": "mpich==5.0.2",
     "current": (
         f"{_BOTH} huggingface-hub==2.8.0 tokenizers==0.23.3 anyio==4.16.0 click==8.5.1 h11==0.16.0 "
         "httpcore2==2.18.2 httpx2==2.18.2 tomlkit==0.15.3 truststore==0.10.5 "
@@ -48,9 +59,9 @@ def main():
             print("installing", wanted, flush=True)
             shutil.rmtree(folder, ignore_errors=True)
             pip = [sys.executable, "-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
-            subprocess.run(
-                [*pip, "--no-deps", "--no-compile", "--target", folder, *wanted.split()], check=True
-            )
+            # MPICH's wheel is programs and libraries, which --target leaves out.
+            into = ["--prefix" if name == "mpich" else "--target", folder]
+            subprocess.run([*pip, "--no-deps", "--no-compile", *into, *wanted.split()], check=True)
             stamp.write_text(wanted)
 
 

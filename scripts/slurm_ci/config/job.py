@@ -11,7 +11,7 @@ from slurm_ci.config.github import Level, Paths
 from slurm_ci.config.golden import Golden
 from slurm_ci.config.images import Container, Mount
 from slurm_ci.config.log import Log
-from slurm_ci.config.races import Races
+from slurm_ci.config.races import Races, Switch
 from slurm_ci.config.resume import Resume
 
 
@@ -77,7 +77,9 @@ class Checks(Section):
     log: Log | None = Field(None, description="Lines that the log must, and must not, have.")
     golden: Golden | None = Field(None, description="Compare metrics with stored values.")
     resume: Resume | None = Field(None, description="Compare a resumed run with a straight one.")
-    races: Races | None = Field(None, description="Find checkpoint races.")
+    races: Annotated[Races | None, Switch] = Field(
+        None, description="Find checkpoint races. `true` takes the defaults."
+    )
     checkpoints: Texts = Field((), description="Folders or globs whose checkpoints must be whole.")
 
 

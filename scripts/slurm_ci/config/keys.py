@@ -4,7 +4,7 @@ pydantic's own schema describes parsed values. Typed ones differ: `15m` for seco
 a list, `${NAME}` for anything in a job, and null to remove what `defaults` set.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
@@ -31,7 +31,7 @@ class Shape:
     keys: tuple["Key", ...] = ()
     title: str = ""
     short: bool = False
-    """A list may be written as its one item, and a map as its keys alone."""
+    """A list may be written as its one item, a map as its keys, and a section as a boolean."""
 
 
 @dataclass(frozen=True)
@@ -100,6 +100,6 @@ def _shape(annotation: Any, marks: tuple[Any, ...] = ()) -> Shape:
     if issubclass(annotation, Enum):
         return Shape("choice", tuple(member.value for member in annotation))
     if issubclass(annotation, BaseModel):
-        return _section(annotation)
+        return replace(_section(annotation), short=short)
     unit = next((name for name, alias in _UNITS.items() if get_args(alias)[-1] in marks), None)
     return Shape(unit or _SCALARS[annotation])

@@ -2,9 +2,9 @@
 
 import re
 from enum import StrEnum
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from slurm_ci.config.base import OneOrMany, Section, Texts
 
@@ -59,6 +59,19 @@ class Suppression(Section):
         if not (self.rule or self.path or self.source):
             raise ValueError("a suppression needs a rule, a path or a source")
         return self
+
+
+def _switched(value: Any) -> Any:
+    if not isinstance(value, str | bool):
+        return value
+    word = str(value).lower()
+    if word not in ("true", "yes", "on", "false", "no", "off"):
+        raise ValueError(f"expected true, false or a map such as {{watch: FOLDER}}, not {value!r}")
+    return {} if word in ("true", "yes", "on") else None
+
+
+Switch = BeforeValidator(_switched)
+"""Lets `true` stand for a section with its defaults, and `false` for none."""
 
 
 class Races(Section):

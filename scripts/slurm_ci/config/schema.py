@@ -47,7 +47,9 @@ def _schema(shape: Shape, definitions: dict[str, Schema], layered: bool) -> Sche
         if shape.title not in definitions:
             definitions[shape.title] = _object(shape, definitions, layered)
         # Draft 7 ignores whatever stands beside a $ref, such as the key's description.
-        return {"allOf": [{"$ref": f"#/definitions/{shape.title}"}]}
+        section: Schema = {"allOf": [{"$ref": f"#/definitions/{shape.title}"}]}
+        switch = _schema(Shape("boolean"), definitions, layered)
+        return {"anyOf": [section, switch]} if shape.short else section
     if shape.kind == "matrix":
         return _matrix()
     if shape.kind == "text":

@@ -60,7 +60,9 @@ def patch(fcntl: Any, watch_close: Callable[[Any], None]) -> None:
     def taken(file: Any, operation: int) -> None:
         descriptor = file if isinstance(file, int) else file.fileno()
         path = _readlink(f"/proc/self/fd/{descriptor}")
-        acquired(descriptor, accesses.watch.identify(path), bool(operation & fcntl.LOCK_SH))
+        identity = accesses.watch.identify(path)
+        released(identity)  # It was made exclusively, but its existence is not the lock.
+        acquired(descriptor, identity, bool(operation & fcntl.LOCK_SH))
         watch_close(file)
 
     def lock(original: Function, args: Args, keywords: Keywords) -> Any:

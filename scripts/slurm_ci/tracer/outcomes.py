@@ -22,6 +22,7 @@ _SAYS = re.compile(
 _WAITS = re.compile(r"_?(wait|poll)_(for|until|on)(?!_(everyone|all)).*")
 _MAKES_FOLDER = re.compile(r".*(mk_?dir|(make|ensure|create)_?(dir|folder|path)).*")
 _BROADCASTS = re.compile(r".*(broadcast|[bB]cast).*")
+_DISTRIBUTED = re.compile(r"^is_initialized$|distributed$")
 _USES_FILES = re.compile(
     r"_?(open|load|save|restore|resume|download|upload|from_pre)(_.*|trained)?"
 )
@@ -64,8 +65,19 @@ def _is_remark(call: Any) -> bool:
     return bool(_SAYS.fullmatch(name) or _WAITS.fullmatch(name)) or to_terminal
 
 
+def _runs_alone(test: Any) -> bool:
+    """As in `not dist.is_initialized()` or `world_size == 1`: there is nobody to race with."""
+    if kind(test) == "UnaryOp":
+        return _DISTRIBUTED.search(syntax.name(test.operand)) is not None
+    if kind(test) != "Compare" or not re.search("world_size|num_proc", syntax.name(test.left)):
+        return False
+    bound = (kind(test.ops[0]), syntax.constant(test.comparators[0]))
+    return bound in (("Eq", 1), ("LtE", 1), ("Lt", 2))
+
+
 def _shape(node: Any) -> Any:
-    return node and [(kind(n), syntax.name(n), syntax.constant(n)) for n in syntax.walk(node)]
+    parts = [each for each in syntax.walk(node) if hasattr(each, "lineno")] if node else []
+    return [(kind(each), syntax.name(each), syntax.constant(each)) for each in parts] or None
 
 
 class Flow:
@@ -75,6 +87,9 @@ class Flow:
         """The ranks on which the function's caller gets something that depends on the answer."""
         self.choice: Optional[Act] = None
         """Where a file was picked by the answer, or the answer was kept."""
+        self.memos: Set[Act] = set()
+        """The acts that only keep, in an attribute, what the function returns."""
+        self.broadcasts = False
         self.filters: List[filters.Filter] = []
         self._look, self._scope = look, function.scope
         self._variables: Set[str] = set()
@@ -83,6 +98,7 @@ class Flow:
         own = list(syntax.statements(function.body))
         self._shared = {name for s in own if kind(s) in ("Global", "Nonlocal") for name in s.names}
         results = [_shape(each.value) for each in own if kind(each) == "Return"]
+        self._returned = results[:]
         if function.body and kind(function.body[-1]) not in ("Return", "Raise"):
             results.append(None)
         self._results_differ = any(result != results[0] for result in results)
@@ -192,11 +208,15 @@ class Flow:
             skips = kind(statement.body[-1]) == "Continue" and len(statement.body) == 1
             if not statement.orelse:
                 self._filter(test, negate=skips)
-        before, after = self._variables, set()
+        elif self._begun and _runs_alone(test):
+            return self._block(statement.orelse, context)
+        before, after, had_broadcast = self._variables, set(), self.broadcasts
         leaves = []
         for index, block in enumerate((statement.body, statement.orelse)):
             self._variables = set(before)
             contexts[index] = self._block(block, contexts[index])
+            if self.broadcasts and not had_broadcast and not contexts[index].decided:
+                return context  # Every rank takes this branch: the other is for a lone process.
             after |= self._variables
             leaves.append(bool(block) and kind(block[-1]) in exits)
         self._variables = after
@@ -252,6 +272,7 @@ class Flow:
         broadcasts = [c for c in syntax.calls(*header) if _BROADCASTS.fullmatch(syntax.name(c))]
         if broadcasts and depends and not context.decided:
             # The main rank's answer replaces every other.
+            self.broadcasts = True
             self._act(statement, context.among(MAIN))
             targets = getattr(statement, "targets", []) if what == "Assign" else broadcasts[0].args
             self._variables -= set(syntax.variables(*targets))
@@ -291,6 +312,9 @@ class Flow:
         outside = self._shared if holder is target else self._shared | self._scope.parameters
         if kind(holder) == "Name" and holder.id not in outside:
             self._variables.add(holder.id)
+        elif _shape(target) in self._returned:
+            self.memos.add((statement.lineno, syntax.end(statement), context.ranks, ""))
+            self.returns.add(context.ranks)
         else:
             self._act(statement, context)
 

@@ -12,9 +12,10 @@ from typing import Any, Dict, List, Mapping, NamedTuple, Optional, Sequence, Tup
 _LOCAL = re.compile(r"ext[234]|xfs|btrfs|zfs|f2fs|tmpfs|ramfs|overlay|rootfs|vfat|exfat|jfs")
 # Never watched unless named: the system, installed packages, and what tools keep for themselves.
 _NOT_THE_JOBS = re.compile(
-    r"^/(proc|sys|etc|run|s?bin|lib(64)?|dev(?!/shm/)|usr/(local/)?(s?bin|lib(64)?|share|cuda.*?))/"
-    r"|/(site-packages|dist-packages|lib/python3[^/]*|__pycache__|\.git|\.nv|\.triton|wandb"
-    r"|torch_extensions|(torchinductor_|torchelastic_|pymp-)[^/]*)(/|$)"
+    r"^/(proc|sys|etc|s?bin|lib(64)?|dev(?!/shm/)|usr/(local/)?(s?bin|lib(64)?|share|cuda.*?))/"
+    r"|/(site-packages|dist-packages|lib/python3[^/]*|__pycache__|\.git|\.nv|\.triton"
+    r"|torch_extensions|(torchinductor_|torchelastic_|pymp-|wandb/(offline-|latest-)?run|wandb/debug)[^/]*)"
+    r"(/|$)"
 )
 _MOST_LINKS = 40
 _MOST_CACHED = 10000

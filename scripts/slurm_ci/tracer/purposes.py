@@ -39,6 +39,7 @@ def explain(stack: int, raw: Raw, callee: str, lists: bool, raises: bool) -> int
 def _follow(raw: Raw, callee: str, lists: bool, raises: bool) -> List[Any]:
     """Follow the answer outwards, for as long as each function returns it."""
     acts: List[List[Any]] = []
+    memos: List[List[Any]] = []
     filters: List[Any] = ["and"]
     ranks, callers = EVERY, 0
     for code, line in raw:
@@ -58,6 +59,8 @@ def _follow(raw: Raw, callee: str, lists: bool, raises: bool) -> List[Any]:
         if flow.returns and callers == _MOST_CALLERS:
             found.append((line, line, EVERY, ""))
         acts += [[file, a, b, who if ranks == EVERY else ranks, what] for a, b, who, what in found]
+        # What a getter has cached is of no account if its caller takes the main rank's value.
+        memos = [] if flow.broadcasts else memos + [[file, *memo] for memo in sorted(flow.memos)]
         if flow.filters:
             filters.append(["or", *flow.filters])
         if not flow.returns or callers == _MOST_CALLERS:
@@ -65,4 +68,4 @@ def _follow(raw: Raw, callee: str, lists: bool, raises: bool) -> List[Any]:
         if ranks == EVERY and len(flow.returns) == 1:
             [ranks] = flow.returns
         callee, raises = code.co_name, False
-    return [acts, filters]
+    return [acts + memos, filters]

@@ -52,8 +52,8 @@ def assert_one_race_across_nodes(job):
 @pytest.mark.parametrize("launcher", ["torchrun", pytest.param("srun", marks=pytest.mark.slow)])
 def test_a_race_between_nodes_fails_the_job(tmp_path, sandbox, launcher):
     project = Project(tmp_path, sandbox).write({"train.py": TRAIN})
-    job = {"launcher": launcher, "sbatch": NODES, "run": "python train.py", "checks": CHECKS}
-    ran = project.run({"train": job})
+    job = {"launcher": launcher, "sbatch": NODES, "run": "python train.py"}
+    ran = project.run({"train": job | {"checks": {"races": True}}})
     assert ran.status == 1
     assert_one_race_across_nodes(ran.jobs["train"])
 
@@ -62,17 +62,23 @@ def test_a_scripts_steps_are_ordered_and_an_untraced_one_never_passes(tmp_path, 
     scripts = {
         "clean": STEPS.format(between="", last="r 1-rank"),
         "racy": STEPS.format(between="", last="w 7"),
-        "half-traced": STEPS.format(between="export PYTHONPATH=.", last="w 7"),
-        "untraced": "#!/bin/bash\nexport PYTHONPATH=.\npython plain.py w 0\n",
+        "exported": STEPS.format(between="export PYTHONPATH=$PWD/src", last="w 7"),
+        "prefixed": STEPS.format(between="PYTHONPATH=src srun python plain.py w 7", last="r 0"),
+        "half-traced": STEPS.format(between="srun python -I plain.py w 7", last="r 0"),
+        "untraced": "#!/bin/bash\npython -I plain.py w 0\n",
     }
     project = Project(tmp_path, sandbox).write({"plain.py": PLAIN, **scripts})
     ran = project.run({name: {"script": name, "checks": CHECKS} for name in scripts})
     assert ran.verdicts == {
         "clean": "passed",
         "racy": "failed",
+        "exported": "failed",
+        "prefixed": "failed",
         "half-traced": "error",
         "untraced": "error",
     }
+    for name in ("exported", "prefixed"):
+        assert "write-write" in ran.jobs[name]["reason"]
     for name in ("half-traced", "untraced"):
         assert "not traced" in ran.jobs[name]["reason"]
 
@@ -100,10 +106,10 @@ def test_a_race_inside_an_image(tmp_path, sandbox, runtime, launcher):
 def test_a_resumed_run_that_is_not_traced_never_passes(tmp_path, sandbox):
     run = """
         saved=$SLURM_CI_SCRATCH/step; first=$(cat "$saved" 2>/dev/null || echo 1)
-        if [ "$first" != 1 ]; then export PYTHONPATH=.; fi
-        python plain.py w 0
+        if [ "$first" != 1 ]; then isolated=-I; fi
+        python ${isolated:-} plain.py w 0
         for n in $(seq "$first" "${STOP:-6}"); do echo "{\\"step\\": $n, \\"loss\\": $n}"; done
-        python -c "open('$saved', 'w').write('$((n + 1))')"
+        python ${isolated:-} -c "open('$saved', 'w').write('$((n + 1))')"
     """
     checks = CHECKS | {"resume": {"format": "jsonl", "stop": {"STOP": 3}}}
     project = Project(tmp_path, sandbox).write({"plain.py": PLAIN})

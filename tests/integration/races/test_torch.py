@@ -34,8 +34,9 @@ def test_device_collectives_order_only_after_a_synchronisation(tmp_path):
     (tmp_path / "out").mkdir()
     outcome = race(tmp_path, *torchrun(2, JOBS / "deferred.py", "out"))
     assert (outcome.report["exit_code"], outcome.gaps) == (0, []), outcome.output
-    [finding] = outcome.report["findings"]
-    assert finding["paths"] == [f"{tmp_path}/out/copy-in-background", f"{tmp_path}/out/nothing"]
+    paths = sorted(path for finding in outcome.report["findings"] for path in finding["paths"])
+    names = ["copy-in-background", "nothing", "thread-started-before"]
+    assert paths == [f"{tmp_path}/out/{name}" for name in names]
 
 
 def test_an_untraced_rank_is_an_error(tmp_path):

@@ -8,6 +8,7 @@ import sys
 import pytest
 from pydantic import ValidationError
 
+from slurm_ci.config.job import Checks
 from slurm_ci.config.races import Races
 from tests.support.races import race, script
 from tests.support.sandbox import alive, wait_for
@@ -32,6 +33,18 @@ SAVE = "open('out/state', 'w').write('x')"
 def test_bad_settings_say_what_to_write(settings, words):
     with pytest.raises(ValidationError, match=words):
         Races.model_validate(settings)
+
+
+@pytest.mark.parametrize(
+    ("typed", "races"), [("true", Races()), ("Yes", Races()), ({}, Races()), ("false", None)]
+)
+def test_the_check_can_be_switched_on_and_off(typed, races):
+    assert Checks.model_validate({"races": typed}).races == races
+
+
+def test_a_folder_in_place_of_the_switch_says_what_to_write():
+    with pytest.raises(ValidationError, match="watch: FOLDER"):
+        Checks.model_validate({"races": "checkpoints"})
 
 
 def test_a_race_exits_1_and_is_printed_and_saved(tmp_path):

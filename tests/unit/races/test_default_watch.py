@@ -23,6 +23,18 @@ def test_the_command_needs_no_watch(tmp_path):
     race(tmp_path, sys.executable, "job.py", options=()).assert_clean()
 
 
+@pytest.mark.parametrize(
+    "line",
+    [
+        "export PYTHONPATH=$PWD/src; RANK=0 python job.py; RANK=1 python job.py",
+        "RANK=0 PYTHONPATH=src python job.py; RANK=1 PYTHONPATH=src python job.py",
+        "unset PYTHONPATH; RANK=0 python3 job.py; RANK=1 python3 job.py",
+    ],
+)
+def test_a_script_may_set_pythonpath(traced, line):
+    assert found(traced("save()", line, watch=[])) == (["write-write"], [])
+
+
 def test_a_job_that_writes_nothing_is_an_error(traced):
     result = traced("Path('job.py').read_text()", watch=[])
     assert result.verdict is Verdict.ERROR

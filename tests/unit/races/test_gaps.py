@@ -19,14 +19,14 @@ def gaps(result):
 @pytest.mark.parametrize(
     ("source", "shell", "gap", "words"),
     [
-        ("save()", "PYTHONPATH=. python job.py", "not-traced", "not traced"),
+        ("save()", "python -I job.py", "not-traced", "not traced"),
         ("save('elsewhere')", "python job.py", "nothing-watched", "/out"),
         ("os.path.exists('out/a')", "python job.py", "nothing-watched", "/out"),
         ("try: load()\nexcept OSError: save('b')", "python job.py", "nothing-watched", "/out"),
         ("shutil.rmtree('out'); save('b')", "python job.py", "nothing-watched", "/out"),
         (
             "save('out/' + sys.argv[1])",
-            "python job.py a; PYTHONPATH=. python job.py b",
+            "python job.py a; python -I job.py b",
             "unseen-access",
             "out/b changed",
         ),

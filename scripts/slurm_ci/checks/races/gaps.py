@@ -14,8 +14,8 @@ from slurm_ci.tracer.log import VERSION
 from slurm_ci.tracer.paths import inside
 
 _KEEP_PYTHONPATH = (
-    "add to PYTHONPATH instead of replacing it (export PYTHONPATH=$PYTHONPATH:DIR), do not start "
-    "Python with -E, -I or -S, and let every node and container reach the trace folder"
+    "do not start Python with -E, -I or -S, let a launcher that sets PYTHONPATH add to it, and let "
+    "every node and container reach the trace folder"
 )
 _WRITES = (Kind.WRITE, Kind.REPLACE)
 _USES = (Kind.READ, *_WRITES)

@@ -34,32 +34,37 @@ class Habits:
                 access.rechecked = (access.node, self._site(access.stack)) in self._rechecked
 
     def _study(self, process: Process) -> None:
-        misses: dict[Node, dict[_Site, Access]] = defaultdict(dict)
-        under_lock: set[Node] = set()
-        for access in process.accesses:
-            node = access.node
-            if not access.locked and under_lock:
-                under_lock = set()
+        misses: dict[Node, dict[_Site, tuple[int, Access]]] = defaultdict(dict)
+        under_lock: dict[Node, int] = {}
+        """What has been looked at under the locks now held, and where the last was taken."""
+        locked_at = 0
+        for index, access in enumerate(process.accesses):
+            node, folder = access.node, access.node.parent or access.node
+            if index in process.locked_at:
+                locked_at = index
+            if not access.locked:
+                under_lock.clear()
             if access.kind in (Kind.CHECK, Kind.LIST):
                 site = self._site(access.stack)
                 self._asked.add((process, site))
                 if access.missing or access.kind is Kind.LIST:
-                    misses[node][site] = access
+                    misses[node][site] = (index, access)
                 if access.locked:
-                    under_lock.update((node, node.parent or node))
+                    under_lock[node] = under_lock[folder] = locked_at
             elif access.kind in (Kind.WRITE, Kind.REPLACE, Kind.MKDIR):
-                if access.locked and under_lock:
-                    for each in (node, node.parent or node):
-                        if each in under_lock or node in under_lock:
-                            self._rechecked.update((each, site) for site in misses.get(each, ()))
+                for each in (node, folder) if under_lock else ():
+                    for site, (at, _) in misses.get(each, {}).items():
+                        if at < under_lock.get(each, 0):
+                            self._rechecked.add((each, site))
                 if node in misses:
-                    looks = [look for look in misses[node].values() if look.missing]
-                    self._missed[process, node] += looks
-                    own = [look for look in looks if look.strand is access.strand]
-                    # A thread's lock leaves no event, but its second look does.
-                    self._first_of_two.update(
-                        (process, node, self._site(a.stack)) for a in own[:-1]
-                    )
+                    self._note_misses(access, [a for _, a in misses[node].values() if a.missing])
+
+    def _note_misses(self, write: Access, looks: list[Access]) -> None:
+        process = write.strand.process
+        self._missed[process, write.node] = looks
+        # A thread's lock leaves no event, but its second look does.
+        for first in [look for look in looks if look.strand is write.strand][:-1]:
+            self._first_of_two.add((process, write.node, self._site(first.stack)))
 
     def acts(self, look: Access) -> list[Act]:
         """What depends on the look, in the process that made it."""

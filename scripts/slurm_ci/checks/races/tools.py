@@ -6,7 +6,7 @@ from functools import lru_cache
 from slurm_ci.checks.races.model import Access, Kind, Stack
 
 _TOOLS = re.compile(
-    r"/(_slurm_ci\w*|slurm_ci|triton|numba|cupy|coverage|_pytest|pip|setuptools|pkg_resources"
+    r"/(triton|numba|cupy|coverage|_pytest|pip|setuptools|pkg_resources"
     r"|deepspeed/ops|matplotlib/(font_manager|__init__|texmanager)"
     r"|jax/_src/(compilation_cache|lru_cache)"
     r"|torch/(_inductor|_dynamo|_functorch|distributed/(elastic|nn)|utils/(cpp_extension|file_baton)))"
@@ -22,8 +22,9 @@ def _is_tool(stack: Stack) -> bool:
     nearest = next((frame for frame in stack.frames if frame.kind != "plumbing"), None)
     if nearest is None:
         return False
-    installed = nearest.kind == "library" or "slurm_ci" in nearest.file
-    return installed and _TOOLS.search(nearest.file.rpartition("-packages")[2]) is not None
+    if nearest.kind != "library":
+        return "/site/_slurm_ci_probe/" in nearest.file
+    return _TOOLS.match(nearest.file.rpartition("-packages")[2]) is not None
 
 
 @lru_cache(maxsize=4096)

@@ -1,6 +1,8 @@
 """Stands in for NCCL: gloo, with the tracer told that its tensors live on an accelerator."""
 
+import _thread
 import sys
+import threading
 from pathlib import Path
 
 import torch
@@ -37,6 +39,32 @@ for name, synchronize in WAYS.items():
     dist.all_reduce(total)
     synchronize(total)
     path.read_text()
+    dist.barrier()
+
+
+def read_in_thread(path, total, go=None):
+    if go:
+        go.acquire()
+    total.cpu()
+    path.read_text()
+
+
+for name in ("thread-started-after", "thread-started-before"):
+    path, total, go = Path(sys.argv[1], name), torch.ones(1), None
+    if name.endswith("before"):
+        go = _thread.allocate_lock()  # Stands for luck: the tracer does not see such a lock.
+        go.acquire()
+    thread = threading.Thread(target=read_in_thread, args=(path, total, go))
+    if dist.get_rank() == 0:
+        path.write_text("state")
+        Path(sys.argv[1], name + "-own").write_text("state")
+    if go:
+        thread.start()
+    dist.all_reduce(total)
+    go.release() if go else thread.start()
+    thread.join()
+    total.item()
+    Path(sys.argv[1], name + "-own").read_text()
     dist.barrier()
 assert torch.ones(1).as_subclass(Tagged).item() == "tagged"
 assert (
