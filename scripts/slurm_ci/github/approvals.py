@@ -7,7 +7,7 @@ import functools
 import math
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Any
 
@@ -16,7 +16,7 @@ from slurm_ci.github import bypass, reviews
 from slurm_ci.github.api import Api, Refused, dig, text
 
 COMMAND = "/ok-to-test"
-_NAMED = re.compile(rf"{COMMAND}[ \t]+`?([0-9a-f]{{7,64}})`?\s*", re.IGNORECASE)
+_NAMED = re.compile(rf"{COMMAND}[ \t]+`?([0-9a-f]{{7,64}})`?(?:[\s.,].*)?", re.IGNORECASE)
 # A closed pull request does not follow its branch, so reopening can bring a new head too.
 _NEW_HEAD = ("head_ref_force_pushed", "head_ref_restored", "reopened")
 
@@ -24,6 +24,7 @@ _NEW_HEAD = ("head_ref_force_pushed", "head_ref_restored", "reopened")
 @dataclass(frozen=True)
 class Approval:
     who: str
+    when: str
     fault: str = ""
     """Why it does not count; empty if it does."""
 
@@ -46,34 +47,36 @@ class Approvals:
 
     def __iter__(self) -> Iterator[Approval]:
         """Lazily, as each kind costs requests."""
-        yield from self._by_comment()
+        yield from map(self._unless_withdrawn, self._by_comment())
         yield from self._by_review()
-        yield from self._by_label()
+        yield from map(self._unless_withdrawn, self._by_label())
 
     def _by_comment(self) -> Iterator[Approval]:
         comments = self._api.each(f"issues/{self._number}/comments")
-        for comment in bypass.credible(one for one in comments if self._names_the_head(one)):
-            who = text(comment, "user.login")
+        commands = (one for one in comments if text(one, "body").lower().startswith(COMMAND))
+        for comment in bypass.credible(commands):
+            who, when = text(comment, "user.login"), text(comment, "created_at")
             if not self._api.can_write(who):
                 continue
-            if named_commit(text(comment, "body")) == self._head:
-                yield Approval(who)
+            named = named_commit(text(comment, "body"))
+            if named == self._head:
+                yield Approval(who, when)
+            elif not named:
+                yield Approval(who, when, f"the comment by {who} names no commit")
+            elif not self._head.startswith(named):
+                yield Approval(who, when, f"the comment by {who} names another commit")
             else:
                 # An author can make two commits whose ids begin alike.
-                yield self._unless_too_soon(who, "abbreviated id", text(comment, "created_at"))
-
-    def _names_the_head(self, comment: Any) -> bool:
-        named = named_commit(text(comment, "body"))
-        return bool(named) and self._head.startswith(named)
+                yield self._unless_too_soon(who, "abbreviated id", when)
 
     def _by_review(self) -> Iterator[Approval]:
         for review in reviews.approvals(self._api, self._number, self._head):
-            who = text(review, "user.login")
+            who, when = text(review, "user.login"), text(review, "submitted_at")
             # After a force push, GitHub can move an approval's `commit_id` to the new head.
-            if self._seconds_after_arrival(text(review, "submitted_at")) > 0:
-                yield Approval(who)
+            if self._seconds_after_arrival(when) > 0:
+                yield Approval(who, when)
             else:
-                yield Approval(who, f"the review by {who} is not newer than the last push")
+                yield Approval(who, when, f"the review by {who} is not newer than the last push")
 
     def _by_label(self) -> Iterator[Approval]:
         if not self.labelled:
@@ -89,12 +92,22 @@ class Approvals:
 
     def _unless_too_soon(self, who: str, what: str, when: str) -> Approval:
         """The author can push between a maintainer's reading and their click."""
-        seconds = self._seconds_after_arrival(when)
-        if seconds >= self._settings.label_delay:
-            return Approval(who)
+        seconds, delay = self._seconds_after_arrival(when), self._settings.label_delay
+        if seconds >= delay:
+            return Approval(who, when)
         if seconds < 0:
-            return Approval(who, f"the {what} by {who} is not newer than the last push")
-        return Approval(who, f"the {what} by {who} came only {seconds:.0f} s after the last push")
+            return Approval(who, when, f"the {what} by {who} is not newer than the last push")
+        timing = f"came only {seconds:.0f} s after the last push, and counts after {delay:.0f} s"
+        return Approval(who, when, f"the {what} by {who} {timing}")
+
+    def _unless_withdrawn(self, approval: Approval) -> Approval:
+        if approval.fault:
+            return approval
+        last = reviews.last_words(self._api, self._number).get(approval.who)
+        objects = text(last, "state") == "CHANGES_REQUESTED"
+        if objects and text(last, "submitted_at") >= approval.when:
+            return replace(approval, fault=f"{approval.who} has since requested changes")
+        return approval
 
     def _seconds_after_arrival(self, when: str) -> float:
         """Negative if either time is unknown."""

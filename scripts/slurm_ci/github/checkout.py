@@ -4,6 +4,7 @@ import base64
 import os
 import re
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from urllib.parse import urlsplit
 
@@ -47,40 +48,56 @@ def check_out(
     verify(repository, event.ref)
 
 
-def holds_stale_merge(env: Mapping[str, str], repository: Path, event: Event) -> bool:
-    """GitHub makes trial merges in the background, and none on a conflict, so one can be old."""
+def current_merge(env: Mapping[str, str], repository: Path, event: Event) -> Event:
+    """The event with the commit to test, which is then in the workspace. Not for a fork.
+
+    That is the head's trial merge, or the head if GitHub has none. GITHUB_SHA can be the merge of
+    an earlier head, a re-run gets the merge with an earlier base, and a comment gets none.
+    """
     head = event.source.commit
-    if not event.source.pr or event.ref == head:
-        return False
-    git = Git(repository, env)
-    if workspace := git.ask("rev-parse", "HEAD"):
-        # A workflow may have checked out `refs/pull/N/merge` by name, or something of its own.
-        subject = git.run("log", "-1", "--format=%s")
-        trial = workspace == event.ref or _TRIAL_MERGE.fullmatch(subject)
-        return bool(trial) and head not in (workspace, *_parents(git, workspace))
-    # Without git, actions/checkout downloads an archive.
-    merge = Api(env, event.source.repository).get(f"git/commits/{event.ref}")
-    return head not in (text(parent, "sha") for parent in dig(merge, "parents") or ())
-
-
-def replace_stale_merge(env: Mapping[str, str], repository: Path, event: Event) -> str:
-    """Check out the head's trial merge if there is one by now, and else the head. Returns which."""
-    git, commit = Git(repository, with_token(env)), event.source.commit
+    if not event.source.pr or (event.ref == head and not event.privileged):
+        return event
+    git = Git(repository, with_token(env))
+    workspace = git.ask("rev-parse", "HEAD")
+    if workspace is None:
+        _require_head_in_merge(env, event)
+        return event
+    # A workflow may have checked out `refs/pull/N/merge` by name, or something of its own.
+    if workspace != event.ref and not _TRIAL_MERGE.fullmatch(git.run("log", "-1", "--format=%s")):
+        return event
+    merges_head = head in _parents(git, workspace)
+    if merges_head and env.get("GITHUB_RUN_ATTEMPT", "1") == "1":
+        return event
     try:
-        merge_ref = f"refs/pull/{event.source.pr}/merge"
-        if git.run("ls-remote", "origin", merge_ref):
-            _fetch(git, merge_ref)
-            if commit in _parents(git, "FETCH_HEAD"):
-                commit = git.run("rev-parse", "FETCH_HEAD")
+        merge = _fetch_trial_merge(git, event)
+        commit = merge or (workspace if merges_head else head)
         if not git.has(commit):
             _fetch(git, commit)
-        _switch(git, commit, fork=False)
+        if commit != workspace:
+            _switch(git, commit, fork=False)
     except GitFailed as error:
-        raise ServiceError(
-            f"GitHub's trial merge lacks the head {event.source.commit[:7]}, and "
-            f"that cannot be checked out; push again. {error}"
-        ) from None
-    return commit
+        raise ServiceError(f"cannot check out the trial merge of {head[:7]}: {error}") from None
+    base = _parents(git, merge)[0] if merge else event.since
+    source = event.source.model_copy(update={"base_commit": base})
+    return replace(event, ref=commit, since=base, source=source)
+
+
+def _fetch_trial_merge(git: Git, event: Event) -> str | None:
+    """GitHub makes it in the background, and not at all on a conflict."""
+    ref = f"refs/pull/{event.source.pr}/merge"
+    if not git.run("ls-remote", "origin", ref):
+        return None
+    _fetch(git, ref)
+    merge = git.run("rev-parse", "FETCH_HEAD")
+    return merge if event.source.commit in _parents(git, merge) else None
+
+
+def _require_head_in_merge(env: Mapping[str, str], event: Event) -> None:
+    """Without git, actions/checkout downloads an archive, which we cannot switch."""
+    head = event.source.commit
+    merge = Api(env, event.source.repository).get(f"git/commits/{event.ref}")
+    if head not in (text(parent, "sha") for parent in dig(merge, "parents") or ()):
+        raise ServiceError(f"GitHub's trial merge lacks the head {head[:7]}; push again")
 
 
 def verify(repository: Path, commit: str) -> None:

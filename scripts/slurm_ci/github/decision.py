@@ -54,13 +54,15 @@ def decide(
         return Decision(request, tuple(inquiry.notes), gate)
     occasion, levels, awaited = inquiry.levels()
     labels = inquiry.labels()
+    trailers = _wishes(inquiry.trailers(), "commit trailer")
     request = replace(
         request,
         occasion=occasion,
         levels=levels,
         awaited=awaited,
-        changed=inquiry.changed() if uses_paths else None,
-        extra=(*_wishes(labels, "label"), *_wishes(inquiry.trailers(), "commit trailer")),
+        changed=inquiry.changed(history.narrowing(job, level)) if uses_paths else None,
+        extra=(*_wishes(labels, "label"), *trailers),
+        forgiving=event.kind is Kind.MERGED,
         skips=inquiry.skips(labels),
         passed_elsewhere=forks.runner_jobs_passed(env) if event.fork else None,
     )
@@ -158,21 +160,21 @@ class _Inquiry:
         }[self._event.kind]
         return occasion, chosen, ()
 
-    def changed(self) -> tuple[str, ...] | None:
+    def changed(self, narrowing: str) -> tuple[str, ...] | None:
         if not self._event.since:
             return None
         try:
             if self._event.kind is Kind.MERGED:
-                return self._changed_since_a_pass()
+                return self._changed_since_a_pass(narrowing)
             return self._changes.files()
         except ServiceError as error:
             self._missed("the changed files", "`paths` holds no job back", error)
             return None
 
-    def _changed_since_a_pass(self) -> tuple[str, ...] | None:
+    def _changed_since_a_pass(self, narrowing: str) -> tuple[str, ...] | None:
         """The commit before may have failed, or lost its run, in a merge queue as on a branch."""
         event = self._event
-        passed = history.last_passed(self._api, event.since, self._name)
+        passed = history.last_passed(self._api, event.since, self._name, narrowing)
         if passed is None:
             self.notes.append("No recent commit has passed, so `paths` holds no job back.")
             return None

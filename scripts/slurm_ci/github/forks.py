@@ -50,9 +50,9 @@ def admit(
     if not event.privileged or pr is None:
         return Gate(
             Verdict.FAILED,
-            f"a fork does not run on the {event.name} event; once someone with write access "
-            f"comments `{COMMAND} {commit}`, it runs in the fork workflow "
-            "(workflows/fork.yml of slurm-ci)",
+            f"a fork does not run on the {event.name} event, but in the fork workflow "
+            "(workflows/fork.yml of slurm-ci), once someone with write access has read the commit "
+            f"and posted the comment {COMMAND} {commit}",
         )
     if runner_only(env) and (held := [name for name in CREDENTIALS if env.get(name)]):
         raise ConfigError(
@@ -69,17 +69,18 @@ def admit(
         for approval in approvals:
             if not approval.fault:
                 return approval.who
-            faults.append(approval.fault)
+            faults.append(approval)
     except ServiceError as error:
         return Gate(Verdict.ERROR, f"cannot tell whether {commit[:7]} is approved: {error}")
     if approvals.labelled and not runner_only(env):
         _take_label_off(api, pr, settings.label, warn)
-    why = f" ({faults[-1]})" if faults else ""
+    why = f": {max(faults, key=lambda one: one.when).fault}" if faults else ""
+    # The command comes last and bare, so that the reports show it ready to copy.
     return Gate(
         Verdict.FAILED,
-        f"{commit[:7]} is from a fork and not approved{why}: someone with write access must read "
-        f"it, then comment `{COMMAND} {commit}`, approve it in a review, or add the label "
-        f"'{settings.label}'",
+        f"{commit[:7]} is from a fork and not approved{why}. Someone with write access must read "
+        f"it, then approve it in a review, add the label {settings.label} anew, or post the "
+        f"comment {COMMAND} {commit}",
     )
 
 

@@ -1,5 +1,6 @@
 """What GitHub's commit statuses say of earlier runs."""
 
+import hashlib
 import re
 from dataclasses import dataclass
 from enum import StrEnum
@@ -34,12 +35,25 @@ class Shown:
         return int(found[1]) if found else None
 
     @property
+    def narrowing(self) -> str:
+        found = re.search(r"#only-(\w+)-", self.url)
+        return found[1] if found else ""
+
+    @property
     def extent(self) -> Extent:
         return next((one for one in Extent if f"#pr-{self.pr}-{one}-" in self.url), Extent.WHOLE)
 
 
-def fragment(pr: int | None, extent: Extent, stamp: str) -> str:
-    return f"#{stamp}" if pr is None else f"#pr-{pr}-{extent}-{stamp}"
+def narrowing(job: str | None, level: str | None) -> str:
+    if not (job or level):
+        return ""
+    return hashlib.sha256(repr((job or "", level or "")).encode()).hexdigest()[:8]
+
+
+def fragment(pr: int | None, extent: Extent, narrowing: str, stamp: str) -> str:
+    if pr is not None:
+        return f"#pr-{pr}-{extent}-{stamp}"
+    return f"#only-{narrowing}-{stamp}" if narrowing else f"#{stamp}"
 
 
 def shown(api: Api, commit: str, context: str) -> Shown | None:
@@ -49,14 +63,18 @@ def shown(api: Api, commit: str, context: str) -> Shown | None:
     return None
 
 
-def last_passed(api: Api, start: str, context: str) -> str | None:
-    """The newest commit that passed as a merge, among `start` and its first parents."""
+def last_passed(api: Api, start: str, context: str, narrowing: str) -> str | None:
+    """The newest commit that passed as a merge, among `start` and its first parents.
+
+    A run that was narrowed to some jobs vouches only for runs that are narrowed in the same way.
+    """
     parents: dict[str, str] = {}
     commit = start
     for _ in range(MOST_COMMITS):
         status = shown(api, commit, context)
         # A fast-forward brings a pull request's status along, which is of other levels and paths.
-        if status and status.state == "success" and status.pr is None:
+        merged = status and status.pr is None and status.narrowing in ("", narrowing)
+        if status and merged and status.state == "success":
             return commit
         if commit not in parents:
             for listed in next(api.pages("commits", sha=commit)):

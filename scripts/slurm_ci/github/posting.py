@@ -31,6 +31,7 @@ class Post:
     awaiting: tuple[str, ...] = ()
     """The jobs that only an approval will run."""
     fork: bool = False
+    narrowing: str = ""
 
     @functools.cached_property
     def digest(self) -> str:

@@ -47,7 +47,8 @@ class CommitStatus:
                 "state": state,
                 "context": post.title,
                 "description": description,
-                "target_url": post.url + history.fragment(source.pr, _extent(post), post.stamp),
+                "target_url": post.url
+                + history.fragment(source.pr, _extent(post), post.narrowing, post.stamp),
             }
             post.api.send("POST", f"statuses/{source.commit}", body)
         self._state["status"] = [state, description]
@@ -79,7 +80,10 @@ def _conclusion(post: Post) -> list[str]:
     state = _STATES[post.result.verdict]
     # Auto-merge fires as soon as the approval comes, before any run that it starts.
     if state == "success" and post.awaiting:
-        return ["pending", _fitted(f"Passed so far; an approval runs {', '.join(post.awaiting)}")]
+        return [
+            "pending",
+            _fitted(f"Passed so far; an approving review runs {', '.join(post.awaiting)}"),
+        ]
     return [state, _fitted(_describe(post.result))]
 
 
@@ -96,4 +100,7 @@ def _fitted(said: str) -> str:
     said = "".join(
         c if c.isprintable() and ord(c) < 0x10000 else "?" for c in " ".join(said.split())
     )
-    return said if len(said) <= DESCRIPTION_LENGTH else said[: DESCRIPTION_LENGTH - 3] + "..."
+    if len(said) <= DESCRIPTION_LENGTH:
+        return said
+    # Between words: half a commit id would look like a whole one.
+    return said[: DESCRIPTION_LENGTH - 3].rsplit(" ", 1)[0] + "..."

@@ -4,19 +4,19 @@ import os
 import re
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from slurm_ci.config import load
 from slurm_ci.config.cluster import Cluster
 from slurm_ci.config.load import Config
-from slurm_ci.errors import ConfigError
-from slurm_ci.github import checkout, decision, event, forks
+from slurm_ci.errors import Cancelled, ConfigError
+from slurm_ci.github import checkout, decision, event, forks, history
 from slurm_ci.plan import build, hints, images, selection
 from slurm_ci.plan.model import Plan
 from slurm_ci.result import Source, Verdict
 
-_NO_TRIAL_MERGE = "GitHub's trial merge was of another commit, so the head itself is tested."
+_NO_TRIAL_MERGE = "GitHub has no trial merge of the head, so the head itself is tested."
 
 
 @dataclass(frozen=True)
@@ -61,24 +61,25 @@ def make(
         trusted = load.from_text(forks.base_config(env, happened, path), f"{path} (base branch)")
     else:
         checkout.check_out(env, repository, happened)
-        if checkout.holds_stale_merge(env, repository, happened):
-            happened = replace(
-                happened, ref=checkout.replace_stale_merge(env, repository, happened)
-            )
-            if happened.ref == happened.source.commit:
-                notes = (_NO_TRIAL_MERGE,)
+        wants_merge = happened.privileged or happened.ref != happened.source.commit
+        happened = checkout.current_merge(env, repository, happened)
+        if happened.source.pr and wants_merge and happened.ref == happened.source.commit:
+            notes = (_NO_TRIAL_MERGE,)
         trusted = load.load(wishes.config)
     pushed = happened.kind is event.Kind.PUSH
     happened = event.with_merged_branches(happened, trusted.settings.merged_branches)
     asked = time.time() if event.on_github(env) else 0
-    decided = decision.decide(
-        *(env, repository, happened, trusted.settings),
-        name=wishes.name,
-        job=wishes.job or None,
-        level=wishes.level or None,
-        uses_paths=happened.fork or _uses_paths(trusted),
-        warn=warn,
-    )
+    try:
+        decided = decision.decide(
+            *(env, repository, happened, trusted.settings),
+            name=wishes.name,
+            job=wishes.job or None,
+            level=wishes.level or None,
+            uses_paths=happened.fork or _uses_paths(trusted),
+            warn=warn,
+        )
+    except Cancelled as refusal:
+        return _no_run(wishes, happened, str(refusal))
     if decided.gate and decided.gate.verdict is Verdict.SKIPPED:
         return _no_run(wishes, happened, decided.gate.reason)
     empty = Plan(
@@ -89,6 +90,7 @@ def make(
         since=happened.since or happened.source.base_commit,
         fork=happened.fork,
         decided=asked,
+        narrowing=history.narrowing(wishes.job, wishes.level),
         merge=pushed and happened.kind is event.Kind.MERGED,
         notes=(*notes, *decided.notes),
     )

@@ -66,6 +66,8 @@ class Request:
     """Set when runner jobs must not run here: those that passed in another GitHub job."""
     awaited: tuple[str, ...] = ()
     """The levels that an approval would run, while there is none."""
+    forgiving: bool = False
+    """Whether an extra that matches no job is only noted: nobody can amend a merged commit."""
 
 
 @dataclass(frozen=True)
@@ -89,6 +91,7 @@ class Selection:
 
 def select(candidates: Sequence[Candidate], request: Request) -> Selection:
     jobs = {job.name: job for job in candidates}
+    request, ignored = _without_bad_extras(candidates, request)
     choices = _wanted(candidates, request)
     bypassed, notes = _bypassed(candidates, request.skips)
     choices.update(bypassed)
@@ -114,7 +117,7 @@ def select(candidates: Sequence[Candidate], request: Request) -> Selection:
     for name in running:
         needs = _nearest(jobs, name, running)
         choices[name] = Choice(True, choices[name].reason, needs)
-    return Selection(choices, notes, gate)
+    return Selection(choices, (*ignored, *notes), gate)
 
 
 def awaiting(candidates: Sequence[Candidate], request: Request) -> tuple[str, ...]:
@@ -133,6 +136,21 @@ def touches(globs: Sequence[str], path: str) -> bool:
         if compile_glob(glob.removeprefix("!")).fullmatch(path):
             return not glob.startswith("!")
     return globs[0].startswith("!")
+
+
+def _without_bad_extras(
+    candidates: Sequence[Candidate], request: Request
+) -> tuple[Request, list[str]]:
+    extra, notes = [], []
+    for pick in request.extra:
+        try:
+            _matches(pick, candidates)
+            extra.append(pick)
+        except ConfigError as error:
+            if not request.forgiving:
+                raise
+            notes.append(f"Ignored: {error}")
+    return replace(request, extra=tuple(extra)), notes
 
 
 def _wanted(candidates: Sequence[Candidate], request: Request) -> dict[str, Choice]:

@@ -69,7 +69,7 @@ def test_nothing_else_approves(pull, decided, happens):
     assert f"{pull.head[:7]} is from a fork and not approved" in gate.reason
 
 
-@pytest.mark.parametrize("form", ["{}", " `{}` \r\nThanks!"])
+@pytest.mark.parametrize("form", ["{}", " `{}` \r\nThanks!", "{}, thanks"])
 def test_a_comment_that_names_the_whole_commit_approves_at_once(project, pull, decided, form):
     project.pause = 0
     assert decided(pull.comment("/ok-to-test " + form.format(pull.head.upper()))).gate is None
@@ -96,6 +96,22 @@ def test_what_names_no_whole_commit_does_not_approve_a_fresh_head(
     project.pause = 600
     assert decided(pull.label("docs")).gate
     assert decided(approve(pull)).gate is None
+
+
+@pytest.mark.parametrize(
+    ("happens", "why"),
+    [
+        (lambda pull: pull.comment("/ok-to-test"), "names no commit"),
+        (lambda pull: pull.comment(f"/ok-to-test {pull.base}"), "names another commit"),
+        (lambda pull: pull.label("ok-to-test"), "has since requested changes"),
+        (lambda pull: pull.comment(f"/ok-to-test {pull.head}"), "has since requested changes"),
+    ],
+)
+def test_a_writer_is_told_why_their_approval_does_not_count(pull, decided, happens, why):
+    trigger = happens(pull)
+    pull.review("CHANGES_REQUESTED")
+    assert why in decided(trigger).gate.reason
+    assert decided(pull.comment(f"/ok-to-test {pull.head}")).gate is None
 
 
 def test_the_labels_delay_comes_from_the_settings(project, pull, decided):

@@ -33,11 +33,11 @@ def configure(project):
 def happen(project, github):
     """Gives the plan. Its jobs fail if the tree has `src/broken`, unless they never finish."""
 
-    def run(trigger, finish=True, shallow=True, checked_out=None, meanwhile=None, **env):
+    def run(trigger, finish=True, shallow=True, checked_out=None, meanwhile=None, level="", **env):
         env = project.env(trigger, github) | env
         folder = project.workspace(replace(trigger, sha=checked_out or trigger.sha), shallow)
         run.folder = folder
-        wishes = planning.Wishes(folder / CONFIG, folder / "out")
+        wishes = planning.Wishes(folder / CONFIG, folder / "out", level=level)
         planned = planning.make(wishes, folder, env, pytest.fail)
         plan, gate = planned.plan, planned.gate
         outcome = Verdict.FAILED if (folder / "src/broken").exists() else Verdict.PASSED
@@ -73,7 +73,10 @@ def test_the_status_is_never_green_before_the_approved_levels(project, github, c
     configure(**LEVELLED)
     pull = project.open({"src/a": "1"})
     assert ran(happen(pull.trigger("opened"))) == ["smoke"]
-    assert github.status(pull.head)["description"] == "Passed so far; an approval runs converge"
+    assert (
+        github.status(pull.head)["description"]
+        == "Passed so far; an approving review runs converge"
+    )
     assert ran(happen(pull.review(by="stranger"))) == []
     assert {status["state"] for status in github.statuses} == {"pending"}
     assert ran(happen(pull.review())) == ["smoke", "converge"]
@@ -132,7 +135,9 @@ def test_a_review_opens_a_forks_gate_which_its_author_cannot_rattle(
     opened = pull.relayed(pull.trigger("opened", by="stranger"))
     happen(opened)
     assert github.state(pull.head) == "failure"
-    assert f"/ok-to-test {pull.head}" in pull.comments[0]["body"]
+    assert f" `/ok-to-test {pull.head}`" in pull.comments[0]["body"]
+    assert pull.head[:8] not in github.status(pull.head)["description"]
+    assert ran(happen(pull.comment(f"/ok-to-test {pull.head}", by="stranger"))) == []
     assert ran(happen(pull.review())) == ["smoke"]
     assert ran(happen(opened)) == ran(happen(pull.trigger(name="pull_request"))) == []
     assert github.state(pull.head) == "success"
@@ -299,6 +304,40 @@ def test_a_stale_merge_that_the_workflow_checked_out_is_replaced_too(project, co
     old = pull.merge
     assert happen(pull.push({"src/broken": "1"}), checked_out=old).tested == pull.merge
     assert project.git("rev-parse", "HEAD", cwd=happen.folder) == pull.merge
+
+
+@pytest.mark.parametrize("shallow", [False, True])
+@pytest.mark.parametrize("again", ["rerun", "comment"])
+def test_a_later_run_of_the_same_head_tests_the_merge_as_it_is_now(
+    project, github, configure, happen, shallow, again
+):
+    configure(jobs=SRC)
+    pull = project.open({"src/a": "1"})
+    first = pull.trigger()
+    happen(first)
+    pull.base = project.commit("main", {"src/broken": "1"})
+    pull.remerge()
+    happen(pull.trigger("edited"))
+    if again == "rerun":
+        plan = happen(first, shallow=shallow, GITHUB_RUN_ATTEMPT="2")
+    else:
+        plan = happen(pull.comment("Why is this red?"), shallow=shallow)
+    assert (plan.tested, plan.since, github.state(pull.head)) == (pull.merge, pull.base, "failure")
+
+
+def test_a_narrowed_pass_vouches_only_for_runs_narrowed_alike(project, configure, happen):
+    jobs = {name: job | {"paths": "src"} for name, job in LEVELLED["jobs"].items()}
+    happen(configure(**LEVELLED | {"jobs": jobs}))
+    assert ran(happen(project.push("main", {"src/a": "1"}), level="L0")) == ["smoke"]
+    assert ran(happen(project.push("main", {"docs/a": "1"}), level="L0")) == []
+    assert ran(happen(project.push("main", {"docs/b": "1"}))) == ["smoke", "converge"]
+
+
+def test_a_merged_trailer_that_names_no_job_is_only_noted(project, configure, happen):
+    configure(jobs=SRC)
+    plan = happen(project.push("main", {"src/a": "1"}, "Squashed\n\nCI-Job: renamed"))
+    assert ran(plan) == ["unit"]
+    assert "'CI-Job: renamed' matches no job" in plan.notes[-1]
 
 
 def test_a_run_supersedes_only_older_ones_of_its_own_line():
