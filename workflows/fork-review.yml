@@ -4,7 +4,7 @@ name: Fork review
 
 on:
   pull_request:
-    types: [opened, synchronize, reopened, labeled]
+    types: [opened, synchronize, reopened, edited, labeled, unlabeled]
   pull_request_review:
     types: [submitted]
 
@@ -14,9 +14,12 @@ jobs:
   wake:
     if: >-
       github.event.pull_request.head.repo.full_name != github.repository
+      && (github.event.action != 'edited' || github.event.changes.base)
       && (!github.event.review || github.event.review.state == 'approved')
       && (!github.event.label || github.event.label.name == 'ok-to-test'
-      || contains(github.event.label.name, 'skip-ci:') || startsWith(github.event.label.name, 'ci-'))
+      || contains(github.event.label.name, 'skip-ci:')
+      || startsWith(github.event.label.name, 'ci-job:')
+      || startsWith(github.event.label.name, 'ci-level:'))
     runs-on: ubuntu-latest
     steps:
       - run: echo "The workflow 'Slurm for forks' takes over."

@@ -22,7 +22,8 @@ jobs:
       github.event.pull_request.state != 'closed'
       && (github.event.action != 'edited' || github.event.changes.base)
       && (!github.event.label || contains(github.event.label.name, 'skip-ci:')
-      || startsWith(github.event.label.name, 'ci-'))
+      || startsWith(github.event.label.name, 'ci-job:')
+      || startsWith(github.event.label.name, 'ci-level:'))
       && (!github.event.review || github.event.review.state == 'approved')
     uses: OWNER/slurm-ci/.github/workflows/slurm-ci.yml@v1
     permissions:

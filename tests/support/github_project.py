@@ -160,6 +160,7 @@ class Pull:
     base: str
     owner: str = "stranger"
     """Of the fork."""
+    base_branch: str = "main"
     created: str = ""
     head: str = ""
     merge: str = ""
@@ -185,7 +186,7 @@ class Pull:
             "merge_commit_sha": self.merged_as or self.merge,
             "labels": [{"name": name} for name in self.labels],
             "head": {"sha": self.head, "ref": self.branch, "repo": source},
-            "base": {"sha": self.base, "ref": "main", "repo": home},
+            "base": {"sha": self.base, "ref": self.base_branch, "repo": home},
         }
 
     def trigger(self, action="synchronize", by="writer", name=None, **payload):

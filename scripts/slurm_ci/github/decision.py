@@ -28,6 +28,8 @@ class Decision:
     request: Request
     notes: tuple[str, ...] = ()
     gate: Gate | None = None
+    selection: str = ""
+    """A digest of what chose the jobs."""
 
 
 def decide(
@@ -51,6 +53,7 @@ def decide(
 
     inquiry = _Inquiry(env, repository, event, settings, name, warn)
     if gate := inquiry.gate():
+        gate = inquiry.needless(None) or gate
         return Decision(request, tuple(inquiry.notes), gate)
     occasion, levels, awaited = inquiry.levels()
     labels = inquiry.labels()
@@ -60,13 +63,19 @@ def decide(
         occasion=occasion,
         levels=levels,
         awaited=awaited,
-        changed=inquiry.changed(history.narrowing(job, level)) if uses_paths else None,
+        changed=inquiry.changed(history.digest(only)) if uses_paths else None,
         extra=(*_wishes(labels, "label"), *trailers),
         forgiving=event.kind is Kind.MERGED,
         skips=inquiry.skips(labels),
         passed_elsewhere=forks.runner_jobs_passed(env) if event.fork else None,
     )
-    return Decision(request, tuple(inquiry.notes))
+    selection = history.digest(only)
+    if event.source.pr:
+        asked = sorted({(pick.by, pick.value) for pick in request.extra})
+        bypassed = sorted({skip.name or "" for skip in request.skips})
+        selection = history.digest(only, event.base_branch, asked, bypassed)
+    gate = inquiry.needless(selection)
+    return Decision(request, tuple(inquiry.notes), gate, selection)
 
 
 def _wishes(lines: Sequence[str], kind: str) -> Iterator[Pick]:
@@ -92,20 +101,18 @@ class _Inquiry:
         self._changes = Changes(event, self._git, self._api)
         self.notes: list[str] = []
 
-    def gate(self) -> Gate | None:
-        if self._event.name == "issue_comment":
-            self._require_trusted_commenter()
-        # First, so that a stale label comes off whether or not there is a run.
-        gate = self._gate()
+    def needless(self, selection: str | None) -> Gate | None:
         try:
-            needless = repeats.needless(self._env, self._api, self._event, self._name)
+            why = repeats.needless(self._env, self._api, self._event, self._name, selection)
         except ServiceError as error:
             self._missed("who asked and what has run", "this event counts as news", error)
-            return gate
-        return Gate(Verdict.SKIPPED, needless) if needless else gate
+            return None
+        return Gate(Verdict.SKIPPED, why) if why else None
 
-    def _gate(self) -> Gate | None:
+    def gate(self) -> Gate | None:
         event = self._event
+        if event.name == "issue_comment":
+            self._require_trusted_commenter()
         if event.fork:
             admitted = forks.admit(self._env, self._api, event, self._settings.forks, self._warn)
             if isinstance(admitted, Gate):
@@ -160,21 +167,21 @@ class _Inquiry:
         }[self._event.kind]
         return occasion, chosen, ()
 
-    def changed(self, narrowing: str) -> tuple[str, ...] | None:
+    def changed(self, selection: str) -> tuple[str, ...] | None:
         if not self._event.since:
             return None
         try:
             if self._event.kind is Kind.MERGED:
-                return self._changed_since_a_pass(narrowing)
+                return self._changed_since_a_pass(selection)
             return self._changes.files()
         except ServiceError as error:
             self._missed("the changed files", "`paths` holds no job back", error)
             return None
 
-    def _changed_since_a_pass(self, narrowing: str) -> tuple[str, ...] | None:
+    def _changed_since_a_pass(self, selection: str) -> tuple[str, ...] | None:
         """The commit before may have failed, or lost its run, in a merge queue as on a branch."""
         event = self._event
-        passed = history.last_passed(self._api, event.since, self._name, narrowing)
+        passed = history.last_passed(self._api, event.since, self._name, selection)
         if passed is None:
             self.notes.append("No recent commit has passed, so `paths` holds no job back.")
             return None

@@ -48,6 +48,8 @@ class Event:
     """Something happened on a pull request that was closed or merged before."""
     review: str = ""
     """The state of the review that started the run, in lower case."""
+    remark: bool = False
+    """Whether a comment started the run, and is no `/command`."""
 
     @property
     def privileged(self) -> bool:
@@ -70,6 +72,7 @@ def read(env: Mapping[str, str], repository: Path) -> Event:
             event = replace(event, review=text(document, "review.state").lower() or "commented")
     elif name == "issue_comment":
         event = _pull_request(env, _commented(env, document))
+        event = replace(event, remark=not text(document, "comment.body").lstrip().startswith("/"))
     elif name == "workflow_run":
         event = _workflow_run(env, document)
     else:

@@ -35,8 +35,8 @@ class Shown:
         return int(found[1]) if found else None
 
     @property
-    def narrowing(self) -> str:
-        found = re.search(r"#only-(\w+)-", self.url)
+    def selection(self) -> str:
+        found = re.search(r"[#-]of-(\w+)-", self.url)
         return found[1] if found else ""
 
     @property
@@ -44,16 +44,14 @@ class Shown:
         return next((one for one in Extent if f"#pr-{self.pr}-{one}-" in self.url), Extent.WHOLE)
 
 
-def narrowing(job: str | None, level: str | None) -> str:
-    if not (job or level):
-        return ""
-    return hashlib.sha256(repr((job or "", level or "")).encode()).hexdigest()[:8]
+def digest(*choices: object) -> str:
+    """Of what chose a run's jobs, besides its commit and its kind of event. Empty for nothing."""
+    return hashlib.sha256(ascii(choices).encode()).hexdigest()[:12] if any(choices) else ""
 
 
-def fragment(pr: int | None, extent: Extent, narrowing: str, stamp: str) -> str:
-    if pr is not None:
-        return f"#pr-{pr}-{extent}-{stamp}"
-    return f"#only-{narrowing}-{stamp}" if narrowing else f"#{stamp}"
+def fragment(pr: int | None, extent: Extent, selection: str, stamp: str) -> str:
+    pull = "" if pr is None else f"pr-{pr}-{extent}-"
+    return f"#{pull}of-{selection}-{stamp}" if selection else f"#{pull}{stamp}"
 
 
 def shown(api: Api, commit: str, context: str) -> Shown | None:
@@ -63,7 +61,7 @@ def shown(api: Api, commit: str, context: str) -> Shown | None:
     return None
 
 
-def last_passed(api: Api, start: str, context: str, narrowing: str) -> str | None:
+def last_passed(api: Api, start: str, context: str, selection: str) -> str | None:
     """The newest commit that passed as a merge, among `start` and its first parents.
 
     A run that was narrowed to some jobs vouches only for runs that are narrowed in the same way.
@@ -73,7 +71,7 @@ def last_passed(api: Api, start: str, context: str, narrowing: str) -> str | Non
     for _ in range(MOST_COMMITS):
         status = shown(api, commit, context)
         # A fast-forward brings a pull request's status along, which is of other levels and paths.
-        merged = status and status.pr is None and status.narrowing in ("", narrowing)
+        merged = status and status.pr is None and status.selection in ("", selection)
         if status and merged and status.state == "success":
             return commit
         if commit not in parents:

@@ -31,7 +31,7 @@ class Post:
     awaiting: tuple[str, ...] = ()
     """The jobs that only an approval will run."""
     fork: bool = False
-    narrowing: str = ""
+    selection: str = ""
 
     @functools.cached_property
     def digest(self) -> str:

@@ -128,7 +128,7 @@ class Publisher:
                 clock=self._clock,
                 awaiting=tuple(self._state.get("awaiting", ())),
                 fork=self._state.get("fork", False),
-                narrowing=self._state.get("narrowing", ""),
+                selection=self._state.get("selection", ""),
             )
             self._deadline = deadline
             if final:
@@ -240,7 +240,7 @@ def _begin(env: Mapping[str, str], now: float, plan: Plan | None) -> State:
         "url": run_url(env),
         "awaiting": list(plan.awaiting) if plan else [],
         "fork": bool(plan and plan.fork),
-        "narrowing": plan.narrowing if plan else "",
+        "selection": plan.selection if plan else "",
     }
 
 

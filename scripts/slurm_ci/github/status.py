@@ -48,7 +48,7 @@ class CommitStatus:
                 "context": post.title,
                 "description": description,
                 "target_url": post.url
-                + history.fragment(source.pr, _extent(post), post.narrowing, post.stamp),
+                + history.fragment(source.pr, _extent(post), post.selection, post.stamp),
             }
             post.api.send("POST", f"statuses/{source.commit}", body)
         self._state["status"] = [state, description]
@@ -67,8 +67,10 @@ def _may_replace(post: Post, state: str, shown: history.Shown) -> bool:
         # Anyone can open a pull request for any commit.
         if _extent(post) is Extent.UNAPPROVED:
             return False
-        if shown.pr is None or shown.extent is Extent.UNAPPROVED or state == "failure":
+        if shown.extent is Extent.UNAPPROVED or state == "failure":
             return True
+        if shown.pr is None:
+            return shown.state != "failure"
         pull = post.api.get(f"pulls/{shown.pr}")
         return text(pull, "state") != "open" or text(pull, "head.sha") != source.commit
     # Another collector may have finished this run already.

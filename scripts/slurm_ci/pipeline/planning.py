@@ -11,7 +11,7 @@ from slurm_ci.config import load
 from slurm_ci.config.cluster import Cluster
 from slurm_ci.config.load import Config
 from slurm_ci.errors import Cancelled, ConfigError
-from slurm_ci.github import checkout, decision, event, forks, history
+from slurm_ci.github import checkout, decision, event, forks
 from slurm_ci.plan import build, hints, images, selection
 from slurm_ci.plan.model import Plan
 from slurm_ci.result import Source, Verdict
@@ -90,7 +90,7 @@ def make(
         since=happened.since or happened.source.base_commit,
         fork=happened.fork,
         decided=asked,
-        narrowing=history.narrowing(wishes.job, wishes.level),
+        selection=decided.selection,
         merge=pushed and happened.kind is event.Kind.MERGED,
         notes=(*notes, *decided.notes),
     )

@@ -44,8 +44,8 @@ class Plan(Frozen):
     fork: bool = False
     decided: float = 0
     """When GitHub was asked what should run; 0 elsewhere."""
-    narrowing: str = ""
-    """A digest of `--job` and `--level`; empty without them."""
+    selection: str = ""
+    """A digest of what chose the jobs, by which a later event tells whether it is news."""
     merge: bool = False
     """Whether the commit was pushed to one of `merged-branches`."""
     awaiting: tuple[str, ...] = ()

@@ -54,6 +54,7 @@ def start(
     yield f"  slurm-ci run --sandbox{flag}  runs it on a local Slurm"
     yield f"  slurm-ci doctor{flag}         checks your cluster, once `cluster` is filled in"
     yield "Then add the repository secrets SLURM_SSH_KEY and SLURM_KNOWN_HOSTS, and commit."
+    yield "In branch protection, require the commit status `slurm-ci`, not the workflow's job."
 
 
 def _cluster(given: Mapping[str, str]) -> dict[str, str]:

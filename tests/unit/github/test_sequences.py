@@ -321,8 +321,41 @@ def test_a_later_run_of_the_same_head_tests_the_merge_as_it_is_now(
     if again == "rerun":
         plan = happen(first, shallow=shallow, GITHUB_RUN_ATTEMPT="2")
     else:
-        plan = happen(pull.comment("Why is this red?"), shallow=shallow)
+        plan = happen(pull.comment("/retest"), shallow=shallow)
     assert (plan.tested, plan.since, github.state(pull.head)) == (pull.merge, pull.base, "failure")
+
+
+@pytest.mark.parametrize("fork", [False, True])
+def test_an_event_is_news_once_a_bypass_has_gone(project, github, configure, happen, fork):
+    configure(**LEVELLED)
+    pull = project.open({"src/a": "1"}, fork=fork)
+    pull.label("ok-to-test")
+    assert ran(happen(pull.comment("/skip-ci converge"))) == ["smoke"]
+    assert ran(happen(pull.comment("Nice"))) == []
+    del pull.comments[0]
+    assert ran(happen(pull.review())) == ["smoke", "converge"]
+
+
+def test_a_fork_runs_again_when_anyone_changes_its_jobs_or_base(project, github, configure, happen):
+    configure(**LEVELLED | {"levels": {}})
+    pull = project.open({"src/broken": "1"}, fork=True)
+    pull.label("ok-to-test")
+    happen(pull.relayed(pull.label("skip-ci: all")))
+    happen(pull.relayed(pull.unlabel("skip-ci: all", by="triager")))
+    assert [status["state"] for status in github.statuses] == ["success", "failure"]
+    project.git("branch", "release", "main")
+    pull.base_branch = "release"
+    assert ran(happen(pull.relayed(pull.trigger("edited", by="stranger"))))
+
+
+def test_a_pull_request_does_not_hide_that_its_commit_failed_as_a_merge(
+    project, github, configure, happen
+):
+    configure(jobs=SRC)
+    pull = project.open({"src/broken": "1"})
+    happen(project.trigger("push", sha=pull.head))
+    happen(pull.label("skip-ci: all"))
+    assert github.state(pull.head) == "failure"
 
 
 def test_a_narrowed_pass_vouches_only_for_runs_narrowed_alike(project, configure, happen):
