@@ -60,7 +60,10 @@ def chained(blueprints: Sequence[Blueprint]) -> list[Blueprint]:
 
 
 def adopt(
-    station: Station, first: AttemptState, planned: Sequence[AttemptState]
+    station: Station,
+    first: AttemptState,
+    planned: Sequence[AttemptState],
+    allow_step_failures: bool,
 ) -> list[AttemptState]:
     """Those of the `planned` repeats that ran in the allocation of `first`, which has ended.
 
@@ -71,13 +74,15 @@ def adopt(
     ran = []
     for attempt in planned:
         found = station.link.call("tasks.evidence", key=attempt.key)["marks"]
-        marks = {mark.event: mark for mark in map(Mark.model_validate, filter(None, found))}
+        every = map(Mark.model_validate, filter(None, found))
+        marks = {mark.event: mark for mark in every if not mark.child}
         if "start" in marks and first.public.state == "TIMEOUT":
             first.update(verdict=Verdict.ERROR, reason="its time limit came during a repeat")
             first.retry, first.misplaced = "anywhere", True
-        if "end" not in marks or first.retry:
+        # A repeat that submitted jobs has not ended with its script, so it is run by itself.
+        if "end" not in marks or first.retry or marks["end"].evidence.children:
             break
-        outcome = verdict.of_process(marks["end"])
+        outcome = verdict.of_process(marks["end"], allow_step_failures)
         attempt.settled = True
         attempt.update(slurm_id=first.public.slurm_id, state=first.public.state)
         attempt.update(verdict=outcome.verdict, reason=outcome.reason, exit_code=outcome.exit_code)

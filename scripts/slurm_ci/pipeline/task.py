@@ -6,8 +6,9 @@ from pathlib import Path
 
 from slurm_ci.config.resume import Mode
 from slurm_ci.errors import ConfigError
-from slurm_ci.pipeline import blueprint, collecting, keys
+from slurm_ci.pipeline import blueprint, collecting, keys, repeating
 from slurm_ci.pipeline.attempts import AttemptRunner
+from slurm_ci.pipeline.blueprint import Blueprint
 from slurm_ci.pipeline.checking import Checker
 from slurm_ci.pipeline.context import Context, Parked, Stopping
 from slurm_ci.pipeline.evidence import AttemptEvidence
@@ -110,6 +111,8 @@ class TaskRunner:
         self._checker.first_leg(self._legs[""])
         self._checker.races(self._legs[""])
         resume = self._task.job.checks.resume
+        if self._repeats() and (repeated := self._repeat(first)):
+            return repeated
         if first.verdict != Verdict.PASSED:
             return first
         if resume and self._checker.outcome().verdict == Verdict.PASSED:
@@ -119,6 +122,67 @@ class TaskRunner:
             if last.verdict != Verdict.PASSED:
                 return last
         return self._checker.outcome()
+
+    def _repeats(self) -> list[Leg]:
+        state = self._context.state
+        wanted = state.update_golden and self._task.job.checks.golden
+        return repeating.legs(state.repeats) if wanted else []
+
+    def _repeat(self, first: Outcome) -> Outcome | None:
+        """Measure the job's noise. Returns the outcome of a repeat that did not pass."""
+        if obstacle := repeating.obstacle(self._legs[""].blueprint):
+            self._context.note(f"{self._task.name}: its noise was not measured, since {obstacle}")
+            return None
+        sound = first.verdict == self._checker.outcome().verdict == Verdict.PASSED
+        for leg in self._repeats():
+            if not sound and not self._has(self._key(leg, repeating.SHARED)):
+                return None
+            self._context.save()
+            outcome = self._leg(leg)
+            if outcome.verdict != Verdict.PASSED:
+                return Outcome(outcome.verdict, f"the {leg} run: {outcome.reason}")
+        if sound:
+            self._checker.repeated(self._legs[""], [self._legs[leg] for leg in self._repeats()])
+        return None
+
+    def _sharing(self, first: AttemptState, drawn: Blueprint) -> list[AttemptState]:
+        """The repeats that may run in this attempt's allocation."""
+        if first.key != self._key("", 1) or self._state.done or not self._repeats():
+            return []
+        if not repeating.can_share(drawn) or repeating.obstacle(drawn):
+            return []
+        return [
+            AttemptState(key=self._key(leg, repeating.SHARED), leg=leg) for leg in self._repeats()
+        ]
+
+    def _run_attempt(self, attempt: AttemptState, log: Path) -> AttemptRunner:
+        def runner_for(each: AttemptState, drawn: Blueprint) -> AttemptRunner:
+            return AttemptRunner(self._context, self._station, drawn, each, log, self._temporary)
+
+        drawn = self._draw(attempt)
+        repeats = self._sharing(attempt, drawn)
+        drawn, *following = repeating.chained([drawn, *map(self._draw, repeats)])
+        if not attempt.public.slurm_id and not attempt.ended:
+            for repeat, its_blueprint in zip(repeats, following, strict=True):
+                runner_for(repeat, its_blueprint).prepare()
+        runner = runner_for(attempt, drawn)
+        self._legs[attempt.leg] = runner.evidence
+        try:
+            runner.run(self._checker)
+        except Stopping:
+            self._collect(attempt.leg, runner)
+            raise
+        if repeats and not any(each.leg for each in self._state.attempts):
+            lenient = self._task.job.allow_step_failures
+            self._state.attempts += tuple(repeating.adopt(self._station, attempt, repeats, lenient))
+        return runner
+
+    def _draw(self, attempt: AttemptState) -> Blueprint:
+        context = self._context
+        return blueprint.draw(context.plan, context.state, self._task, attempt, self._place)
+
+    def _has(self, key: str) -> bool:
+        return any(attempt.key == key for attempt in self._state.attempts)
 
     def _stop_and_resume(self) -> Outcome:
         for leg in ("stopped", "resumed"):
@@ -148,18 +212,12 @@ class TaskRunner:
             context.update(self._task, log=f"logs/{name}.log")
         avoid: tuple[str, ...] = ()
         allowed = 1 + self._task.job.retries
-        for number in itertools.count(1):
+        shared = self._has(self._key(leg, repeating.SHARED))
+        for number in itertools.count(repeating.SHARED if shared else 1):
             attempt = self._attempt(leg, number, avoid)
-            drawn = blueprint.draw(context.plan, context.state, self._task, attempt, self._place)
-            runner = AttemptRunner(context, self._station, drawn, attempt, log, self._temporary)
-            self._legs[leg] = runner.evidence
-            try:
-                runner.run(self._checker)
-            except Stopping:
-                self._collect(leg, runner)
-                raise
+            runner = self._run_attempt(attempt, log)
             allowed += attempt.misplaced
-            followed = any(a.key == self._key(leg, number + 1) for a in self._state.attempts)
+            followed = self._has(self._key(leg, number + 1))
             if not attempt.retry or number >= allowed or (self._state.done and not followed):
                 break
             avoid = (*attempt.avoid, *attempt.suspects) if attempt.retry == "elsewhere" else ()

@@ -1,7 +1,7 @@
 """`checks.golden`: a job's metrics against the golden file in its repository."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from slurm_ci.checks.evidence import Evidence
@@ -25,7 +25,16 @@ class Candidate:
     """The golden file that this run would make, and where in the repository it belongs."""
 
     path: str
-    text: str
+    golden: GoldenFile
+
+    @property
+    def text(self) -> str:
+        return self.golden.text()
+
+    def masked(self, mask: Callable[[str], str]) -> str:
+        """Only names can hold a secret. Digits that happen to spell one must stay as they are."""
+        metrics = {mask(name): metric for name, metric in self.golden.metrics.items()}
+        return GoldenFile(metrics, mask(self.golden.gpu)).text()
 
 
 @dataclass(frozen=True)
@@ -140,7 +149,7 @@ def check(
     except Unreadable as error:
         problem = str(error)
     fresh, refusal = _fresh(settings, evidence, runs, golden)
-    candidate = Candidate(paths[0], fresh.text()) if fresh else None
+    candidate = Candidate(paths[0], fresh) if fresh else None
     if update:
         path, golden, problem = paths[0], fresh or golden, refusal
     advice = refusal or (
