@@ -253,6 +253,8 @@ def test_an_empty_step_folder_and_two_that_lack_the_same_are_broken(tmp_path):
             "step-1/0/meta.json": "{}",
             "step-1/1/model.pt": archive(),
         },
+        {"lr1e-3/a.pt": archive(), "lr1e-3/b.pt": archive(), "lr1e-4/a.pt": archive()},
+        {"w1-step5/a.pt": archive(), "w1-step5/b.pt": archive(), "w2-step5/a.pt": archive()},
         {"seed1/a.pt": archive(), "seed1/b.pt": archive(), "seed2/a.pt": archive()},
         {"model-7b/a.pt": archive(), "model-7b/b.pt": archive(), "model-13b/a.pt": archive()},
         {"a.pt": archive(), "samples/epoch1/1.txt": "", "samples/epoch2/other.txt": ""},

@@ -188,6 +188,19 @@ def test_overflows_under_loss_scaling_are_normal_wherever_they_fall(repository):
     assert repository.check(overflowing([*range(1, 17), *range(30, 100, 2)])).verdict == "failed"
 
 
+def test_one_last_entry_can_show_a_breakdown(repository):
+    log = trainer_log([*entries(9), {"loss": 0.0, "grad_norm": math.nan, "epoch": 1.0}])
+    assert "to 0 at step 10" in repository.record(log).reason
+
+
+def test_a_secret_is_masked_in_names_but_never_in_digits(tmp_path):
+    job = LocalJob(tmp_path)
+    write_run(tmp_path / "m.jsonl", **{"loss/123456": {1: 0.123456}})
+    settings = Golden.model_validate({"file": "g.json", "source": "m.jsonl"})
+    text = judge.check(settings, job).candidate.masked(lambda text: text.replace("123456", "***"))
+    assert json.loads(text)["metrics"]["loss/***"]["values"] == {"1": 0.123456}
+
+
 def test_a_loss_that_is_learnt_away_may_be_golden(repository):
     learnt = {step: round(0.8**step, 4) for step in STEPS}
     assert repository.record({"loss": learnt}).verdict == "passed"

@@ -183,7 +183,7 @@ def test_any_cut_of_a_number_gives_all_of_it(read):
     ("name", "content"),
     [
         ("m.csv", 'step,tokens/s\n"1,000","12,400"\n'),
-        ("m.csv", "step;tokens/s\n1000;12.400,0\n"),
+        ("m.csv", "step;tokens/s\n1.000;12.400,0\n"),
         ("m.tsv", "step\ttokens/s\n1 000\t12 400\n"),
         ("m.jsonl", '{"step": 1000, "tokens/s": "12,400"}\n'),
     ],

@@ -114,7 +114,10 @@ def check_accelerates_promises(folder: str) -> None:
         ranks = min(scheduler_steps // steps, 10**6)
         missing = _gaps(names, "random_states_{}.pkl", ranks)
         if missing:
-            raise Damage(f"{absent(missing)}: the scheduler was stepped by {ranks} processes")
+            raise Damage(
+                f"{absent(missing)}: the scheduler took {ranks} steps for each of the optimizer's, "
+                f"as it does with {ranks} processes, and each of them must call save_state"
+            )
 
 
 def _optimizer_steps(folder: str, optimizer: Any) -> Optional[int]:

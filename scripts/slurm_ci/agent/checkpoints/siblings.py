@@ -7,8 +7,8 @@ from typing import Dict, List, NamedTuple, Sequence, Tuple
 
 _NUMBER = re.compile(r"[0-9a-f]{16,}|\d+(?:\.\d+)?")
 _STEP = re.compile(
-    r"(steps?|iter(ation)?s?|epochs?|ckpts?|checkpoints?|chkpts?|snapshots?|saves?|updates?"
-    r"|(?<![a-z])(it|ep|e|s|ba|batch|ck|cp|gs|chk|model|state|tokens|samples))"
+    r"(steps?|iter(ation)?s?|epoch|ckpts?|checkpoints?|chkpts?|snapshots?|saves?|updates?"
+    r"|(?<![a-z\d])(it|ep|e|s|ba|batch|ck|cp|gs|chk|model|state|tokens|samples))"
     r"[-_=. ]?\d+(?![\dbm])",
     re.IGNORECASE,
 )
@@ -57,7 +57,13 @@ def families(folder: str, names: Sequence[str], bare_numbers: bool) -> List[List
         path = os.path.join(folder, name)
         if is_step(name, bare_numbers) and os.path.isdir(path) and not os.path.islink(path):
             found.setdefault(shape(name), []).append(name)
-    return [sorted(family, key=_numbers) for family in found.values() if len(family) > 1]
+    # Folders at one step, such as lr1-step50 and lr2-step50, are different runs'.
+    steps = [f for f in found.values() if len({tuple(_steps(name)) for name in f}) == len(f) > 1]
+    return [sorted(family, key=_numbers) for family in steps]
+
+
+def _steps(name: str) -> List[str]:
+    return [match.group() for match in _STEP.finditer(name)] or [name]
 
 
 def _numbers(name: str) -> List[int]:

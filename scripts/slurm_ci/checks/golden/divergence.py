@@ -17,10 +17,15 @@ _CLEARLY_POSITIVE = 0.05
 def find(run: Run, names: Collection[str]) -> Iterator[tuple[str, str]]:
     """Each of `names` that shows a breakdown, and how. With a loss go the gradients' norms."""
     with_loss = any(map(is_loss, names))
+    norms = [name for name in run if is_gradient_norm(name)]
+    overflowed = any(not math.isfinite(run[name].values[-1]) for name in norms)
     for name, series in run.items():
-        if name not in names and not (with_loss and is_gradient_norm(name)):
+        if name not in names and not (with_loss and name in norms):
             continue
-        if how := _not_finite(name, series) or (is_training_loss(name) and _collapse(series)):
+        how = _not_finite(name, series)
+        if not how and is_training_loss(name):
+            how = _collapse(series, fewest_zeros=1 if overflowed else _IN_A_ROW)
+        if how:
             yield name, how
 
 
@@ -43,7 +48,7 @@ def _not_finite(name: str, series: Series) -> str:
     return ""
 
 
-def _collapse(series: Series) -> str:
+def _collapse(series: Series, fewest_zeros: int) -> str:
     first, last = series.values[0], series.values[-1]
     if first > _CLEARLY_POSITIVE and last > _EXPLODED * first:
         return f"rises from {first:g} to {last:g} at step {series.steps[-1]}"
@@ -51,6 +56,6 @@ def _collapse(series: Series) -> str:
         return ""
     # The Trainer logs a loss that is NaN as 0. One that has been learnt away gets there slowly.
     index, before = max((i, value) for i, value in enumerate(series.values) if value)
-    if before > _CLEARLY_POSITIVE * first and len(series.steps) - index > _IN_A_ROW:
+    if before > _CLEARLY_POSITIVE * first and len(series.steps) - index > fewest_zeros:
         return f"falls from {before:g} to 0 at step {series.steps[index + 1]} and stays there"
     return ""

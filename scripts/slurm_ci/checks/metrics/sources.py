@@ -114,7 +114,7 @@ def _sniff(path: Path, options: Options) -> Format | None:
         is_state = '"log_history"' in first
         if not is_state and (path.suffix == ".json" or all(s.lstrip()[0] == "{" for s in head)):
             return Format.JSONL
-    if path.suffix == ".json" or (first.startswith("{") and '"values"' in "".join(head[:9])):
+    if path.suffix.lower() == ".json" or (first[0] == "{" and '"values"' in "".join(head[:20])):
         return Format.GOLDEN
     return Format.CSV if tables.csv_header(head[:1], options) else None
 

@@ -51,7 +51,10 @@ def remark(run: Run, name: str, kept: Run) -> str:
     if name not in run:
         return ""
     if replaced := len(run[name].steps) - len(kept[name].steps):
-        return f"{replaced:,} of its values were replaced by a later one for the same step"
+        return (
+            f"{replaced:,} of its values were replaced by a later one for the same step, as after "
+            "a restart (ranks need a `rank` to tell them apart)"
+        )
     if not run[name].in_order and kept[name].steps[-1] > max(run[name].steps):
         return (
             "its steps start again with other values, as with each epoch, so they were counted on"

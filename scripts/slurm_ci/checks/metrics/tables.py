@@ -15,6 +15,7 @@ from slurm_ci.checks.metrics.series import Run, Unreadable
 from slurm_ci.checks.metrics.text import Lines, grouped_number, number, parse_json
 
 _DECIMAL_COMMA = re.compile(r"[-+]?\d+,\d+([eE][-+]?\d+)?")
+_POINTED_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}\.\d{3}", re.A)
 _HEADER_WITHIN = 30
 _BATCH_ROWS = 1000
 _BATCH_CHARACTERS = 1 << 18
@@ -126,6 +127,8 @@ def _csv_rows(body: Iterable[str], name: str, skipped: int, delimiter: str) -> I
 
 def _cell(text: str, key: str, row: str, where: str, delimiter: str) -> float | str:
     """The number that a cell spells as only a spreadsheet would, or else its text."""
+    if delimiter == ";" and _POINTED_THOUSANDS.fullmatch(text) and _DECIMAL_COMMA.search(row):
+        return float(text.replace(".", ""))
     if (value := number(text)) is not None:
         return text  # A rank or a name may look like a number too.
     if text.endswith("%"):
