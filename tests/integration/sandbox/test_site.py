@@ -4,6 +4,7 @@ import re
 import subprocess
 from pathlib import Path
 
+from tests.integration.pipeline.test_verdicts import ENDINGS, check_endings
 from tests.support.project import Project
 from tests.support.sandbox import ssh, wait_for
 from tests.support.site import start_site
@@ -43,6 +44,11 @@ def test_its_cgroups_go_with_it_even_under_a_suspended_job(tmp_path):
         [name] = re.findall(r"freezer:.*/(slurm-ci-test-\w+)/n1", own)
         assert name in freezer_groups(tmp_path)
     assert name not in freezer_groups(tmp_path)
+
+
+def test_every_ending_gets_its_true_verdict_on_it(new_site_sandbox, tmp_path):
+    """test_verdicts_on_site.py has the rest, as slow tests."""
+    check_endings(Project(tmp_path, new_site_sandbox(accounting=True)), list(ENDINGS))
 
 
 def test_a_run_passes_on_it(site_sandbox, tmp_path):
