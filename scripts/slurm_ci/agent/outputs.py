@@ -82,6 +82,8 @@ class _Walk:
                     self._note(path, "a link to nothing")
             elif stat.S_ISREG(info.st_mode) and self._inside(real):
                 self._note(path, info.st_size, info.st_mode & 0o777, info.st_ino)
+            elif stat.S_ISFIFO(info.st_mode):
+                self._note(path, "a named pipe")
             elif stat.S_ISDIR(info.st_mode) and (path == top or real not in self._walked):
                 self._walked.add(real)
                 for entry in self._entries(path):

@@ -239,7 +239,8 @@ class Invocation:
         verdict = Verdict.CANCELLED if isinstance(error, Cancelled) else Verdict.ERROR
         held.state.ending = Ending(verdict=verdict, reason=str(error))
         try:
-            self._results.begin(held)
+            # GitHub uploads the whole folder, which on a self-hosted runner may be an old one.
+            self._results.begin(held, only_reports=not event.on_github(self.env))
             if post:
                 self.stages(held).report()
             else:

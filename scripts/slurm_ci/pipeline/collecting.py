@@ -7,18 +7,20 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from slurm_ci.agent import files
 from slurm_ci.config.job import Job
-from slurm_ci.pipeline import private_folder
+from slurm_ci.pipeline import private_folder, results_folder
 from slurm_ci.pipeline.blueprint import Blueprint
 from slurm_ci.pipeline.context import Context
 from slurm_ci.pipeline.state import AttemptState
 from slurm_ci.pipeline.station import Station
 from slurm_ci.remote import downloads
 from slurm_ci.remote.downloads import Listing, Remote
-from slurm_ci.remote.screening import Screen, Withheld
+from slurm_ci.remote.screening import Withheld
 from slurm_ci.report import units
 
-_NAMED = 5
+_NAMED = 200
+_NAMED_OF_KEPT = 5
 _LARGEST_JUNIT = 32 << 20
 
 
@@ -44,11 +46,14 @@ class Collector:
         remotes = self._named_apart(found.files + named.files)
         if remotes and not attempt.leg:
             context.update(blueprint.task, artifacts=f"artifacts/{label}")
-        if context.postpones_files(blueprint.task):  # A job's check run lists its failed tests.
-            tests = [r for r in remotes if r.name.lower().endswith(".xml")]
-            remotes = downloads.within_limit(tests, _LARGEST_JUNIT)[0]
-        else:
-            remotes = self._offload(remotes)
+        tests = [remote for remote in remotes if remote.name.lower().endswith(".xml")]
+        tests = downloads.within_limit(tests, _LARGEST_JUNIT)[0]
+        if context.private and tests:
+            private_folder.create(context.private)
+            self._save(tests, context.tests_folder(label), screened=False)
+        # While the rest is postponed, a job's check run still lists its failed tests.
+        remotes = tests if context.postpones_files(blueprint.task) else self._offload(remotes)
+        results_folder.claim(context.out, [f"artifacts/{label}/{r.name}" for r in remotes])
         self._save(remotes, context.out / "artifacts" / label)
         if job.coverage and not attempt.leg:
             self._save_coverage()
@@ -69,7 +74,9 @@ class Collector:
         blueprint = self._blueprint
         found = self._listing(blueprint.workdir, patterns) if patterns else Listing()
         env_file = blueprint.spec["env_file"]
-        found.files = [r for r in found.files if posixpath.normpath(r.path) != env_file]
+        for remote in [r for r in found.files if posixpath.normpath(r.path) == env_file]:
+            found.files.remove(remote)
+            found.left_out[remote.name] = "it is the job's `env-file`"
         return found
 
     def _save_coverage(self) -> None:
@@ -123,9 +130,14 @@ class Collector:
         fitting, too_large = downloads.within_limit(remotes, limit)
         staying = dict.fromkeys(too_large, f"past cluster.max-download, {limit:,} bytes a job")
         self._keep(staying)  # First, since a cancelled run may not live to the download's end.
-        problems = downloads.fetch_screened(
-            self._station.link, fitting, folder, lambda: Screen(masker, strict)
-        )
+        try:
+            fetched = downloads.fetch_screened(self._station.link, fitting, folder, masker, strict)
+        except downloads.Unsaved:
+            lacking = [r for r in fitting if files.size(str(folder / r.name)) != r.size]
+            self._keep(dict.fromkeys(lacking, "the runner could not save it"))
+            raise
+        self._note("secrets are masked in", [remote.name for remote in fetched.masked])
+        problems = fetched.problems
         withheld = {r: why for r, why in problems.items() if isinstance(why, Withheld)}
         self._keep({r: str(why) for r, why in withheld.items() if not why.holds_secret})
         self._note(
@@ -149,7 +161,11 @@ class Collector:
         by_name = {remote.name: remote.path for remote in reasons}
         self._station.link.call("outputs.keep", folder=folder, paths=by_name)
         site = "runner" if self._station.site.is_runner else "cluster"
-        self._note("not fetched", items, f"; kept on the {site} in {folder}")
+        self._note(
+            "not fetched",
+            [units.listed(items, _NAMED_OF_KEPT)],
+            f"; kept on the {site} in {folder}",
+        )
 
     def _note(self, what: str, items: Sequence[str], then: str = "") -> None:
         if items:

@@ -50,7 +50,7 @@ class Context:
     runner: Station | None = None
     store: "Store | None" = None
     private: Path | None = None
-    """Where coverage data goes if the run has secrets: its paths may hold one, and must stay."""
+    """If the run has secrets: where checks find true copies of coverage data and JUnit files."""
     keeps_scratch: bool = True
     """False on a sandbox whose files go when the run ends."""
     resend: Callable[[Station], None] | None = None
@@ -91,6 +91,9 @@ class Context:
     def note_fetched(self, task: Task) -> None:
         if not self.postpones_files(task):
             self.fetched.add(task.name)
+
+    def tests_folder(self, job: str) -> Path:
+        return (self.private or self.out) / "artifacts" / job
 
     def coverage_folder(self, job: str) -> Path:
         return (self.private or self.out) / "coverage" / "jobs" / job

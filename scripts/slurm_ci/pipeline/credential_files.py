@@ -13,6 +13,7 @@ _LARGEST = 1 << 16
 _NAMES = re.compile(
     r"/(\.env(\.[^/]*)?|\.secrets|[._]netrc|\.pgpass|\.git-credentials|kaggle\.json"
     r"|\.aws/credentials|\.kube/config|huggingface/token|gha-creds-\w+\.json"
+    r"|\.s3cfg|\.passwd-s3fs|\.vault-token"
     r"|id_(rsa|dsa|ecdsa|ed25519))$|\.(p12|pfx|ppk|keytab)$"
 )
 _TEMPLATE = re.compile(r"[._-](example|sample|template|tmpl|dist|defaults?)(\.\w+)?$")
@@ -35,9 +36,14 @@ _KEYS = [
         r"://[^/\s:@]+:(?![$<{*%])[^/\s@]{6,}@",
     )
 ]
-# For text in lower case. A value counts if it is literal and has both letters and digits, which
-# leaves out `pad_token: <pad>` and `password: ${PASSWORD}`.
-_VALUE = r"""["']?[ \t]*[=:][ \t]*["']?(?=[^\s"']*\d)(?=[^\s"']*[a-z])[\w+][^\s"'<>{}()]{7}"""
+# For text in lower case. A value counts if it is literal, and has letters and digits or is one very
+# long word. That leaves out `pad_token: <pad>` and `password: ${PASSWORD}`.
+_VALUE = (
+    r"""["']?[ \t]*[=:][ \t]*["']?"""
+    r"""(?:(?=[^\s"']*\d)(?=[^\s"']*[a-z])[\w+][^\s"'<>{}()]{7}|(?!x{4})[a-z]{20})"""
+)
+_UNMISTAKABLE = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[^/\s]\S{15}")
+"""Of the run's secrets. A short or plain one, such as a project's name, is in other files too."""
 _ASSIGNED = [
     re.compile(name + _VALUE)
     for name in (
@@ -71,7 +77,7 @@ def by_content(path: str, content: bytes) -> bool:
     return (
         any(pattern.search(body) for pattern in _KEYS)
         or any(pattern.search(lower) for pattern in _ASSIGNED)
-        or text.masked(body) != body
+        or any(secret in body for secret in text.secrets() if _UNMISTAKABLE.match(secret))
     )
 
 

@@ -17,6 +17,7 @@ from slurm_ci.pipeline import git_history
 _LARGEST_CONTENT = 16 << 20
 _ALL_CONTENTS = 64 << 20
 _SETTINGS = {"GIT_OPTIONAL_LOCKS": "0", "GIT_NO_LAZY_FETCH": "1", "GIT_NO_REPLACE_OBJECTS": "1"}
+# Looking for renames, even `git show --no-patch` would need the files of HEAD's parent.
 _CONFIG = """\
 [core]
 \trepositoryformatversion = {version}
@@ -31,6 +32,8 @@ _CONFIG = """\
 \trenames = false
 [status]
 \trenames = true
+[submodule]
+\tactive = .
 """
 
 Object = tuple[int, str]

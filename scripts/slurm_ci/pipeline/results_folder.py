@@ -30,9 +30,12 @@ from slurm_ci.report import units
 
 OWN = ".slurm-ci"
 REPORTS = ("result.json", "junit.xml", "summary.md", "report.html")
+_VERDICTS = (*REPORTS, "coverage.xml")
+"""What another tool would pick up."""
 _COVERAGE = ("coverage.xml", "coverage/html", "coverage/part")
 _FOLDERS = ("logs", "artifacts", "coverage/jobs", "coverage", "golden")
 _LEDGER, _LOCK, _RESERVE = f"{OWN}/files.json", f"{OWN}/lock", f"{OWN}/reserve"
+_CLAIMS = f"{OWN}/claims"
 _RESERVE_BYTES = 1 << 20
 _HASHED_BYTES = 1 << 16
 _CLOCK_SLACK = 2.0
@@ -53,7 +56,8 @@ class Ledger(BaseModel, defer_build=True):
     """Files and folders. One that ends in `~` stands for all that start with it: a job's legs."""
     files: dict[str, Fingerprint] = {}
     writing: bool = False
-    """A process is at work, or was killed: all in the places is ours, except `foreign`."""
+    """A process is at work, or was killed. All in the places is then ours, except `foreign` and
+    artifacts that were not claimed."""
     foreign: list[str] = []
     until: float = 0.0
     """A run that is cut short has threads that write until its process has gone."""
@@ -80,19 +84,31 @@ class ResultsFolder:
     def discard_reports(self, but_of: str) -> None:
         """So that another run's verdict is not taken for that of the run `but_of`."""
         if self._ledger.run_id != but_of:
-            for name in set(self._sorted_out()[0]).intersection(REPORTS):
-                (self.path / name).unlink()
+            self._remove(self._removable().intersection(_VERDICTS))
 
-    def begin(self, held: Handle) -> None:
-        """Replace an earlier run's files with this run's handle."""
-        self._remove_ours()
-        places = _places(held.plan)
+    def begin(self, held: Handle, only_reports: bool = False) -> None:
+        """Replace an earlier run's files with this run's handle.
+
+        A run that cannot start passes `only_reports`: a typo must not cost the last artifacts.
+        """
+        places, ours = _places(held.plan), self._removable()
+        in_the_way = {name for name in _walk(self.path, places) if name not in ours}
         for name in _FOLDERS:
             if (self.path / name).is_symlink() and any(p.startswith(f"{name}/") for p in places):
-                raise self._refusal([name])
-        if in_the_way := list(_walk(self.path, places)):
+                in_the_way.add(name)
+        self._remove(ours.intersection(_VERDICTS))
+        if in_the_way:
+            if self.has_results:
+                self._seal(cut_short=False)
+                files.remove(str(self.path / handle.FILE))  # Or `report` would write them again.
             raise self._refusal(in_the_way)
-        self._open(held, {}, [])
+        kept = ours.difference(_VERDICTS)
+        if not only_reports:
+            self._remove(kept)
+            self._ledger, kept = Ledger(), set()
+        for name in (handle.FILE, f"{OWN}/parts", _CLAIMS):
+            files.remove(str(self.path / name))
+        self._open(held, self._fingerprints(kept), self._sorted_out()[1])
         handle.write(self.path, held)
 
     def resume(self, held: Handle, reports: bool = True) -> None:
@@ -127,7 +143,7 @@ class ResultsFolder:
             os.close(self._lock)
 
     def _open(self, held: Handle, ours: dict[str, Fingerprint], foreign: list[str]) -> None:
-        places = _places(held.plan)
+        places = list(dict.fromkeys((*_places(held.plan), *self._ledger.places)))
         self._write(
             Ledger(run_id=held.run_id, places=places, files=ours, writing=True, foreign=foreign)
         )
@@ -138,7 +154,7 @@ class ResultsFolder:
         with contextlib.suppress(OSError):  # A disk that is full already shows at the next write.
             (self.path / _RESERVE).write_bytes(bytes(size))
 
-    def _refusal(self, names: list[str]) -> ConfigError:
+    def _refusal(self, names: Iterable[str]) -> ConfigError:
         return ConfigError(
             f"--out: {self.path} holds files that slurm-ci did not write, or that were changed "
             f"since, where its results go: {units.listed(sorted(names), 3)}. Move them, or name "
@@ -153,24 +169,28 @@ class ResultsFolder:
             raise SlurmCIError(f"cannot write {self.path / _LEDGER}: {error.strerror}") from None
 
     def _seal(self, cut_short: bool) -> None:
-        known = self._ledger.files
-        found = {
-            name: _fingerprint(self.path / name, known.get(name)) for name in self._sorted_out()[0]
-        }
+        found = self._fingerprints(self._sorted_out()[0])
         sealed: dict[str, Any] = {"files": found, "writing": False}
         sealed["until"] = time.time() + _EXIT_SECONDS if cut_short else 0.0
         # On a full disk the ledger stays open, which still says what is ours.
         with contextlib.suppress(SlurmCIError):
             self._write(self._ledger.model_copy(update=sealed))
+            if not cut_short:
+                (self.path / _CLAIMS).unlink(missing_ok=True)
+
+    def _fingerprints(self, names: Iterable[str]) -> dict[str, Fingerprint]:
+        known = self._ledger.files
+        return {name: _fingerprint(self.path / name, known.get(name)) for name in names}
 
     def _sorted_out(self) -> tuple[list[str], list[str]]:
         """The files in the ledger's places: ours, and the user's."""
         ledger, foreign = self._ledger, set(self._ledger.foreign)
+        claimed = {*ledger.files, *_claims(self.path)}
         ours: list[str] = []
         theirs: list[str] = []
         for name in _walk(self.path, ledger.places):
             if ledger.writing or (self.path / name).lstat().st_ctime < ledger.until:
-                own = name not in foreign
+                own = name not in foreign and (name in claimed or not name.startswith("artifacts/"))
             elif then := ledger.files.get(name):
                 size, _, checksum = _fingerprint(self.path / name, then)
                 own = (size, checksum) == (then[0], then[2])
@@ -179,17 +199,16 @@ class ResultsFolder:
             (ours if own else theirs).append(name)
         return ours, theirs
 
-    def _remove_ours(self) -> None:
+    def _removable(self) -> set[str]:
         # A ledger could have come with a checkout, so it does not get to name what git tracks.
         tracked = Git(self.path, os.environ).ask("ls-files", "-z") if self.has_results else None
-        ours = set(self._sorted_out()[0]) - set((tracked or "").split("\0"))
-        for name in sorted(ours, key=lambda name: name not in REPORTS):
+        return set(self._sorted_out()[0]) - set((tracked or "").split("\0"))
+
+    def _remove(self, names: set[str]) -> None:
+        for name in names:
             (self.path / name).unlink()
-        folders = {folder for name in ours for folder in Path(name).parents[:-1]}
+        folders = {folder for name in names for folder in Path(name).parents[:-1]}
         _remove_if_empty(self.path / folder for folder in sorted(folders, reverse=True))
-        for name in (handle.FILE, f"{OWN}/parts", _LEDGER):
-            files.remove(str(self.path / name))
-        self._ledger = Ledger()
 
 
 @contextlib.contextmanager
@@ -205,10 +224,23 @@ def no_stale_reports(out: Path, run_id: str) -> Iterator[None]:
 
 def require_folders(out: Path) -> None:
     """Before any job is submitted."""
-    for place in _read_ledger(out).places:
-        folder = (out / place).parent
-        if place.endswith("~") and folder.is_file():
+    for folder in (out / "logs", out / "artifacts"):
+        if folder.is_file():
             raise SlurmCIError(f"cannot save results in {folder}: it is a file; move it")
+
+
+def claim(out: Path, names: Iterable[str]) -> None:
+    """Call this before writing artifacts: it tells them from the user's, even after a kill."""
+    if data := b"".join(os.fsencode(name) + b"\0" for name in names):
+        with (out / _CLAIMS).open("ab") as file:
+            file.write(data)
+
+
+def _claims(out: Path) -> list[str]:
+    try:
+        return os.fsdecode((out / _CLAIMS).read_bytes()).split("\0")
+    except FileNotFoundError:
+        return []
 
 
 def release_reserve(out: Path) -> None:

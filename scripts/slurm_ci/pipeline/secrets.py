@@ -9,6 +9,7 @@ from typing import TypedDict
 from slurm_ci.errors import ConfigError
 from slurm_ci.github.event import why_secrets_are_empty
 from slurm_ci.plan.model import Plan
+from slurm_ci.remote.masking import Secret
 from slurm_ci.remote.secret_forms import SHORTEST
 
 _SOURCE = "SLURM_CI_SECRETS"
@@ -92,7 +93,7 @@ def at_hand(plan: Plan, env: Mapping[str, str]) -> set[str]:
 def to_mask(private: Mapping[str, Private]) -> set[str]:
     """Every secret, and what `pass-env` brings under a name that suggests one."""
     return {
-        value
+        Secret(value, name)
         for share in private.values()
         for name, value in (*share["secrets"].items(), *share["env"].items())
         if name in share["secrets"] or (_CREDENTIAL.search(name) and len(value) >= 16)

@@ -18,7 +18,7 @@ from slurm_ci.pipeline.git_parts import Checkout
 from slurm_ci.report import units
 
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
-_NAMED = 10
+_NAMED = 200
 _LIST = ("ls-files", "-z", "-t", "--cached", "--others", "--exclude-standard")
 
 

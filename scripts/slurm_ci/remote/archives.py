@@ -37,7 +37,7 @@ _OTHER_METHODS = (9, 93, 95, 98, 99)
 
 
 class HoldsSecret(Exception):
-    pass
+    """Its message is the secret's name, if that is known."""
 
 
 class Unsearchable(Exception):
@@ -112,8 +112,9 @@ class Search:
         block = data[:cut]
         self._tar = self._tar or (not self._offset and data[257:262] == b"ustar")
         searched = self._overlap + block
-        if self._masker.holds(searched, self._tar or _has_text(searched)):
-            raise HoldsSecret
+        name = self._masker.held_in(searched, self._tar or _has_text(searched))
+        if name is not None:
+            raise HoldsSecret(name)
         self._overlap = searched[-self._masker.reach :]
         self._members = [member for member in self._members if member.feed(block)]
         for start, decompressor in self._compressed(data, cut):

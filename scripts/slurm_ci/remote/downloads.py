@@ -8,10 +8,15 @@ from pathlib import Path, PurePosixPath
 
 from slurm_ci.errors import ClusterError, SlurmCIError
 from slurm_ci.remote.link import Link
+from slurm_ci.remote.masking import Masker
 from slurm_ci.remote.screening import Screen, Withheld
 
 _BATCH_BYTES = 4 << 20
 _BATCH_FILES = 500
+
+
+class Unsaved(SlurmCIError):
+    """The runner's disk is full, or has failed."""
 
 
 @dataclass(frozen=True)
@@ -68,22 +73,43 @@ def within_limit(remotes: Sequence[Remote], limit: int) -> tuple[list[Remote], l
 
 def fetch(link: Link, wanted: Sequence[tuple[Remote, int]], folder: Path) -> list[str]:
     """True copies, each from its offset on. Returns what could not be copied, with the cause."""
-    problems = _copy(link, wanted, folder, lambda: Screen(None, strict=False))
+    problems = _copy(link, wanted, folder, lambda _, data, __: data)
     return [f"{remote.name} ({cause})" for remote, cause in problems.items()]
 
 
+@dataclass(frozen=True)
+class Fetched:
+    problems: dict[Remote, str | Withheld]
+    """The files that were not copied, with the cause."""
+    masked: list[Remote]
+
+
 def fetch_screened(
-    link: Link, remotes: Sequence[Remote], folder: Path, screen: Callable[[], Screen]
-) -> dict[Remote, str | Withheld]:
-    """Copies that hold no secret. Returns the files that were not copied, with the cause."""
-    return _copy(link, [(remote, 0) for remote in remotes], folder, screen)
+    link: Link, remotes: Sequence[Remote], folder: Path, masker: Masker | None, strict: bool
+) -> Fetched:
+    """Copies that hold no secret."""
+    screens: dict[Remote, Screen] = {}
+    masked: list[Remote] = []
+
+    def screened(remote: Remote, data: bytes, last: bool) -> bytes:
+        screen = screens.pop(remote, None) or Screen(masker, strict)
+        data = screen.feed(data, last)
+        if not last:
+            screens[remote] = screen
+        elif screen.masked:
+            masked.append(remote)
+        return data
+
+    return Fetched(_copy(link, [(remote, 0) for remote in remotes], folder, screened), masked)
 
 
 def _copy(
-    link: Link, wanted: Sequence[tuple[Remote, int]], folder: Path, screen: Callable[[], Screen]
+    link: Link,
+    wanted: Sequence[tuple[Remote, int]],
+    folder: Path,
+    screened: Callable[[Remote, bytes, bool], bytes],
 ) -> dict[Remote, str | Withheld]:
     problems: dict[Remote, str | Withheld] = {}
-    screens: dict[Remote, Screen] = {}
     for batch in _batches(wanted):
         if not (batch := [part for part in batch if part[0] not in problems]):
             continue
@@ -96,11 +122,8 @@ def _copy(
             else:
                 data, last = answer.data[at : at + min(got, size)], offset + size >= remote.size
                 at += got
-                own = screens.pop(remote, None) or screen()
-                if not last:
-                    screens[remote] = own
                 try:
-                    _save(folder, remote, own.feed(data, last), fresh=not offset)
+                    _save(folder, remote, screened(remote, data, last), fresh=not offset)
                 except Withheld as withheld:
                     problems[remote] = withheld
                 except _Misnamed as error:
@@ -146,4 +169,4 @@ def _save(folder: Path, remote: Remote, data: bytes, fresh: bool) -> None:
     except OSError as error:
         with contextlib.suppress(OSError):  # The first error is the one to report.
             path.unlink()
-        raise SlurmCIError(f"cannot save {path} on the runner: {error.strerror}") from None
+        raise Unsaved(f"cannot save {path} on the runner: {error.strerror}") from None

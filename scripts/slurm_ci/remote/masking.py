@@ -4,6 +4,7 @@ import itertools
 import operator
 import re
 from collections.abc import Iterable, Iterator
+from typing import Self
 
 from slurm_ci.remote import secret_forms, unescaping
 from slurm_ci.remote.secret_forms import SHORTEST
@@ -14,6 +15,10 @@ Span = tuple[int, int]
 _TOKEN = re.compile(r"(?!/|.*://)[!-~]{20,}")
 _TOKEN_END = 12
 """This much of a token's start or end gives it away, when a message has cut it short."""
+_TOKEN_RUN = 9
+"""So does this much from anywhere in it, as when a table folds it, unless it is a plain word."""
+_RANDOM = re.compile(rb"[A-Za-z]\d|\d[A-Za-z]|[a-z][A-Z]")
+_LONGEST_FOLDED = 256
 _SHORTEST_CUT = 4
 _PIECE = 1 << 18
 _LONGEST_HELD = 1 << 20
@@ -21,25 +26,42 @@ _LOOK_BACK = 256
 _STARS = bytes(byte if byte in b"\r\n" else ord("*") for byte in range(256))
 
 
+class Secret(str):
+    """A value, with the name that messages call it by."""
+
+    name: str
+
+    def __new__(cls, value: str, name: str) -> Self:
+        secret = super().__new__(cls, value)
+        secret.name = name
+        return secret
+
+
 class Masker:
     def __init__(self, secrets: Iterable[str]) -> None:
         self.secrets = frozenset(secret for secret in secrets if secret.strip())
-        whole = {secret.strip() for secret in self.secrets}
-        parts = whole | {part for secret in whole for part in secret_forms.parts(secret)}
-        lines = {line for part in parts for line in secret_forms.lines(part)} - parts
-        long = {part for part in parts if len(part) >= SHORTEST}
-        encoded = {form for part in long for form in secret_forms.encoded(part)}
-        quoted = {form for part in parts for form in secret_forms.quoted(part)}
-        self._literal = quoted | encoded | set(map(secret_forms.as_bytes, lines))
+        self._literal: set[bytes] = set()
+        self._tokens: set[bytes] = set()
+        self._in_files: dict[bytes, str] = {}
+        self._bare_in_files: dict[bytes, str] = {}
+        for secret in self.secrets:
+            self._add(secret.strip(), secret.name if isinstance(secret, Secret) else "")
         self._bare = _bare_forms(self._literal)
-        self._tokens = {part.encode() for part in parts if _TOKEN.fullmatch(part)}
-        telling = {line for line in lines if not secret_forms.is_ordinary(line)}
-        common = set(map(secret_forms.as_bytes, lines - telling))
-        wide = {form for part in long for form in secret_forms.wide(part)}
-        self._in_files = {f for f in (self._literal - common) | wide if len(f) >= SHORTEST}
-        self._bare_in_files = self._bare - _bare_forms(common)
         self.reach = 8 * max(map(len, self._literal), default=0) + 4096
         """How long a secret may be, with its escapes and colours."""
+
+    def _add(self, secret: str, name: str) -> None:
+        long = secret_forms.parts(secret)
+        lines = {line for part in long for line in secret_forms.lines(part)} - long
+        telling = {line for line in lines if not secret_forms.is_ordinary(line)}
+        forms = {form for part in (secret, *long) for form in secret_forms.quoted(part)}
+        forms |= {form for part in long for form in secret_forms.encoded(part)}
+        forms.update(map(secret_forms.as_bytes, telling))
+        self._literal.update(forms, map(secret_forms.as_bytes, lines))
+        self._tokens |= {part.encode() for part in long if _TOKEN.fullmatch(part)}
+        wide = {form for part in long for form in secret_forms.wide(part)}
+        self._in_files |= {form: name for form in forms | wide if len(form) >= SHORTEST}
+        self._bare_in_files |= dict.fromkeys(_bare_forms(forms), name)
 
     def __bool__(self) -> bool:
         return bool(self.secrets)
@@ -54,12 +76,13 @@ class Masker:
     def stream(self, keep_length: bool = False) -> "Stream":
         return Stream(self, keep_length)
 
-    def holds(self, data: bytes, has_text: bool) -> bool:
-        """Whether part of a binary file holds a secret. Undoing escapes is slow on weights."""
-        if any(form in data for form in self._in_files):
-            return True
-        bare = unescaping.bare(data.replace(b"\0", b"")) if has_text else b""
-        return any(form in bare for form in self._bare_in_files)
+    def held_in(self, data: bytes, has_text: bool) -> str | None:
+        """The name of a secret in part of a binary file. Undoing escapes is slow on weights."""
+        found = next((name for form, name in self._in_files.items() if form in data), None)
+        if found is not None or not has_text:
+            return found
+        bare = unescaping.bare(data.replace(b"\0", b""))
+        return next((name for form, name in self._bare_in_files.items() if form in bare), None)
 
     def spans(self, data: bytes) -> list[Span]:
         """Where secrets are, in order and without overlaps."""
@@ -76,12 +99,16 @@ class Masker:
         return merged
 
     def _cut_tokens(self, data: bytes) -> Iterator[Span]:
+        step = (_TOKEN_RUN + 1) // 2  # Every such run holds one of these blocks whole.
         for token in self._tokens:
-            for start, _ in _occurrences(data, [token[:_TOKEN_END]]):
-                yield start, start + _shared_start(token, data[start : start + len(token)])
-            for _, end in _occurrences(data, [token[-_TOKEN_END:]]):
-                before = data[max(0, end - len(token)) : end]
-                yield end - _shared_start(token[::-1], before[::-1]), end
+            blocks = range(0, len(token) - step + 1, step)
+            for offset in blocks if len(token) <= _LONGEST_FOLDED else (0, blocks[-1]):
+                for at, _ in _occurrences(data, [token[offset : offset + step]]):
+                    before = data[max(0, at - offset) : at]
+                    start = at - _shared_start(token[:offset][::-1], before[::-1])
+                    end = at + _shared_start(token[offset:], data[at : at + len(token)])
+                    if _gives_away(token, data[start:end]):
+                        yield start, end
 
     def unfinished(self, data: bytes, least: int) -> int | None:
         """Where a secret begins, if `data` ends with at least `least` characters of its start."""
@@ -100,6 +127,12 @@ class Masker:
 
 def _bare_forms(forms: Iterable[bytes]) -> set[bytes]:
     return {bare for bare in map(unescaping.bare, forms) if len(bare) >= SHORTEST}
+
+
+def _gives_away(token: bytes, run: bytes) -> bool:
+    if len(run) >= _TOKEN_END and (token.startswith(run) or token.endswith(run)):
+        return True
+    return len(run) >= _TOKEN_RUN and bool(_RANDOM.search(run))
 
 
 def _shared_start(one: bytes, other: bytes) -> int:

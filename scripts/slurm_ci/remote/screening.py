@@ -36,6 +36,10 @@ class Screen:
         self._held = b""
         """A binary block waits for the next, since a secret may lie across the two."""
 
+    @property
+    def masked(self) -> bool:
+        return self._stream.masked
+
     def feed(self, data: bytes, last: bool) -> bytes:
         if not self._screening:
             return data
@@ -44,8 +48,9 @@ class Screen:
             return self._stream.feed(data) + (self._stream.end() if last else b"")
         try:
             self._search_binary(data, last)
-        except HoldsSecret:
-            raise Withheld("it holds a secret, and is not text", True) from None
+        except HoldsSecret as found:
+            which = f", {found}," if str(found) else ","
+            raise Withheld(f"it holds a secret{which} and is not text", True) from None
         except Unsearchable as error:
             if self._strict:
                 raise Withheld(f"{error}, so cannot be searched for secrets", False) from None

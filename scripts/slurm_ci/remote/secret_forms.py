@@ -11,8 +11,10 @@ from urllib.parse import quote, quote_plus, unquote
 SHORTEST = 6
 """Anything shorter turns up by chance in numbers, in words and in weights."""
 
-_SENSITIVE = re.compile(r"token|secret|pass|pwd|credential|key|auth|sig", re.IGNORECASE)
+_SENSITIVE = re.compile(r"token|secret|pass|pwd?\b|credential|key|auth|sig", re.IGNORECASE)
 _ORDINARY = re.compile(r"[\W_]*[A-Za-z][a-z _-]{0,14}\W*|-----(BEGIN|END)[A-Z ]*-----")
+_PUBLIC = re.compile(r"(region|zone|location|project|domain|host|endpoint|ur[il])(_id)?$", re.I)
+_ADDRESS = re.compile(r"(?:(?:[a-z]{1,20}\d{0,3}|\d{1,5})(?:[-_./:]+|$))+")
 _SETTING = re.compile(r"""(?<![\w.-])([\w.-]+)["']?[ \t]*[=:][ \t]*["']?([^\s"'&;,]+)""")
 _PASSWORD = re.compile(r"://[^/\s:@]*:([^/\s]+)@|://([^/\s:@]{16,})@|^[\w.@-]+:([^\s/]+)$")
 _SCHEME = re.compile(r"(?:Bearer|Basic|token) (\S+)", re.IGNORECASE)
@@ -27,14 +29,15 @@ def as_bytes(text: str) -> bytes:
 
 def parts(secret: str) -> set[str]:
     """The secret, and each piece of it that a program would use, and print, by itself."""
-    values = {secret, *_json_fields(secret)}
-    for value in list(values):
-        values.update(_credentials_within(value))
+    fields = list(_json_fields(secret)) if _is_json(secret) else [secret]
+    values = {secret, *fields, *(text for each in fields for text in _credentials_within(each))}
     return {value.strip() for value in values if len(value.strip()) >= SHORTEST}
 
 
 def lines(part: str) -> set[str]:
-    """A launcher may put a label before each line."""
+    """A launcher may put a label before each line. Of JSON, the fields are what counts."""
+    if _is_json(part):
+        return set()
     return {line.strip() for line in part.splitlines() if len(line.strip()) >= SHORTEST}
 
 
@@ -43,21 +46,35 @@ def is_ordinary(piece: str) -> bool:
     return bool(_ORDINARY.fullmatch(piece))
 
 
-def _json_fields(secret: str) -> Iterator[str]:
+def _parsed(text: str) -> object:
     try:
-        pending = [("", json.loads(secret, parse_int=str, parse_float=str, strict=False))]
+        return json.loads(text, parse_int=str, parse_float=str, strict=False)
     except (ValueError, RecursionError):
-        return
+        return None
+
+
+def _is_json(text: str) -> bool:
+    return isinstance(_parsed(text), dict | list)
+
+
+def _json_fields(secret: str) -> Iterator[str]:
+    pending = [("", _parsed(secret))]
     for name, value in pending:
         if isinstance(value, dict):
             pending += value.items()
         elif isinstance(value, list):
             pending += [(name, each) for each in value]
-        elif isinstance(value, str) and (_SENSITIVE.search(name) or not is_ordinary(value)):
+        elif isinstance(value, str) and _is_confidential(name, value):
             yield value
             if name == "auth":  # Docker's config.json holds user:password in base64.
                 with contextlib.suppress(ValueError):
                     yield base64.b64decode(value, validate=True).decode()
+
+
+def _is_confidential(name: str, value: str) -> bool:
+    if _PUBLIC.search(name) and _ADDRESS.fullmatch(value):  # A webhook's has a random part.
+        return False
+    return bool(_SENSITIVE.search(name)) or not is_ordinary(value)
 
 
 def _credentials_within(value: str) -> Iterator[str]:
@@ -70,10 +87,11 @@ def _credentials_within(value: str) -> Iterator[str]:
 
 
 def quoted(part: str) -> set[bytes]:
-    """As JSON, Python, a shell's trace, XML and a URL write it."""
+    """As JSON, Python, a shell's trace, XML, a URL and a host name write it."""
     raw = as_bytes(part)
     spellings = (
         part,
+        part.lower(),
         json.dumps(part)[1:-1],
         repr(part)[1:-1],
         ascii(part)[1:-1],

@@ -7,7 +7,7 @@ from xml.etree.ElementTree import Element, SubElement
 
 from slurm_ci.report import overview
 from slurm_ci.report.evidence import Evidence
-from slurm_ci.report.text import has_secrets, masked, printable
+from slurm_ci.report.text import masked, printable, secrets
 from slurm_ci.result import CheckResult, Result, Verdict, worst
 
 # Viewers show a skipped test as green, so whatever did not finish is an error.
@@ -62,7 +62,7 @@ def _check(classname: str, check: CheckResult) -> Element:
 
 def _within(job: str, case: Element) -> Element:
     """The same test in two jobs must stay two tests, and viewers group by class name."""
-    renamed = _masked(case) if has_secrets() else copy(case)
+    renamed = _masked(case) if secrets() else copy(case)
     classname = ".".join(filter(None, (printable(job), renamed.get("classname"))))
     renamed.attrib = {**renamed.attrib, "classname": classname}
     return renamed

@@ -19,7 +19,7 @@ _KEPT = frozenset(
 
 def masked(model: Model) -> Model:
     """A copy with every other string masked. Numbers and verdicts stay what they are."""
-    if not text.has_secrets():
+    if not text.secrets():
         return model
     changes = {
         name: _masked(getattr(model, name))

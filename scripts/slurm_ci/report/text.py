@@ -23,14 +23,14 @@ _INLINE_COMMAND = re.compile(r"(#[^ -~\n]*#[^ -~\n]*)\[")
 _masker = Masker(())
 
 
-def hide(secrets: Iterable[str]) -> None:
+def hide(values: Iterable[str]) -> None:
     """Mask these too, from now on."""
     global _masker
-    _masker = Masker({*_masker.secrets, *secrets})
+    _masker = Masker({*_masker.secrets, *values})
 
 
-def has_secrets() -> bool:
-    return bool(_masker)
+def secrets() -> frozenset[str]:
+    return _masker.secrets
 
 
 def masked(text: str) -> str:

@@ -63,6 +63,8 @@ def test_a_full_runner_still_gets_its_report(project, flood):
     ran = project.call("run", "--out", out, out=out, env=TOKEN)
     assert_wound_up(project, ran)
     assert "No space left" in ran.result["reason"]
+    kept = [path.stat().st_size for path in project.root.glob("*/runs/*/scratch/*.kept/big")]
+    assert kept == ([6_188_895] if "big" in flood else [])
 
 
 @pytest.mark.parametrize(

@@ -108,8 +108,11 @@ def test_a_config_error_leaves_no_green_result(project, command):
     assert (ran.status, ran.result["verdict"]) == (2, "error")
     assert 'errors="1"' in (ran.out / "junit.xml").read_text()
     assert project.call("report").status == 3
+    assert ran.log("train") == "trained\n" and contents(ran.out / "artifacts")
     assert run_into(project, "new/folder", command).status == 2
     assert not (project.path / "new").exists()
+    assert project.run(on_runner("true", "other")).status == 0
+    assert not (ran.out / "artifacts").exists()
 
 
 def test_a_ledger_that_came_with_the_checkout_removes_nothing_of_it(project):
@@ -118,3 +121,25 @@ def test_a_ledger_that_came_with_the_checkout_removes_nothing_of_it(project):
     project.write(theirs | {"ci/.slurm-ci/files.json": json.dumps(ledger)}).git("add", "ci/logs")
     assert run_into(project, "ci").status == 0
     assert {(project.path / name).read_text() for name in theirs} == {"precious"}
+
+
+def test_an_attach_that_fails_leaves_no_other_runs_verdict(project):
+    out = project.run().out
+    assert project.configure({"train": {"rnu": "true"}}).call("attach", "other").status == 2
+    assert not (out / "result.json").exists() and not (out / "junit.xml").exists()
+    assert (out / "logs/train.log").exists()
+
+
+def test_a_killed_runs_artifacts_are_told_from_the_users(project):
+    gate = project.folder / "gate"
+    waits = on_runner(f"echo waiting; until [ -e {gate} ]; do sleep 0.1; done", "b", needs="train")
+    killed = project.configure(on_runner() | waits).start("run")
+    killed.wait_for("| waiting")
+    killed.process.kill()
+    killed.process.wait()
+    gate.touch()
+    (killed.out / "artifacts/train/model.pt").write_text("precious")
+    refused = project.run()
+    assert "results go: artifacts/train/model.pt. Move" in refused.output
+    (killed.out / "artifacts/train/model.pt").unlink()
+    assert project.run().status == 0

@@ -109,7 +109,7 @@ def test_binary_files_arrive_whole_or_are_withheld(project):
     assert ran.status == 0
     assert {path.name for path in folder.iterdir()} == {"clean.zip", "***.json", "***~2.json"}
     assert zipfile.ZipFile(folder / "clean.zip").testzip() is None
-    assert "withheld: model.pt (it holds a secret" in notes and "log.gz (it holds" in notes
+    assert "withheld: model.pt (it holds a secret, TOKEN," in notes and "log.gz (it holds" in notes
     assert [path.name for path in project.root.glob("*/runs/*/scratch/*/*")] == ["a.zst"]
     assert holders(project.root, SECRETS["TOKEN"]) == set()
 

@@ -18,6 +18,7 @@ CREDENTIALS = {
     "account.json": '{"private_key": "' + KEY.replace("\r\n", "\\n") + '"}',
     ".envrc": "export WANDB_API_KEY=0123456789abcdef",
     "secrets.sh": f"#!/bin/sh\nexport HF='{TOKEN}'  # mine\n",
+    "s3.cfg": "[default]\nsecret_key = abcdEFGHijklMNOPqrstUVWX",
     "token.txt": TOKEN,
     ".npmrc": "//registry/:_authToken=npm_0a1b2c3d4e",
     "db.yaml": "\ufeffurl: postgres://ci:hunter22@db/runs\r\n",

@@ -70,9 +70,10 @@ def project(tmp_path):
     commit(made, {"big": random.Random(1).randbytes(200_000), "run.sh": "", "c": "c\n" * 9})
     made.git("tag", "-a", "v1.2.0", "-m", "release")
     (made.path / "run.sh").chmod(0o755)
-    commit(made, {"pkg/b.py": "4\n"})
+    commit(made, {"pkg/b.py": "4\n", "pkg/renamed": "r\n" * 50})
     made.git("tag", "nightly")
-    commit(made, {"pkg/deep/d.py": "5\n", "pkg/b.py": "6\n"})
+    (made.path / "pkg/renamed").unlink()
+    commit(made, {"pkg/deep/d.py": "r\n" * 50 + "5\n", "pkg/b.py": "6\n"})
     return made
 
 
@@ -144,6 +145,7 @@ def test_a_submodule_has_its_own_head(project):
     project.git("submodule", "add", "-q", library.path, "vendor")
     commit(project, {})
     delivered(project.path, project.folder / "job")
+    assert project.git("submodule", "status", cwd=project.folder / "job")[0] not in "-+"
     for folder in (".", "vendor"):
         assert answers(project.folder / "job" / folder) == answers(project.path / folder)
 

@@ -116,6 +116,20 @@ def test_a_token_that_a_message_cut_short_is_masked():
     assert Masker([token]).text(shown) == "assert '***...***' == '***…'"
 
 
+def test_a_token_that_a_table_folds_beside_other_text_is_masked():
+    token = "wb_K3jH8sLq0PzXv7NmB2cR5tYdA9fGe4Uo"
+    shown = f"{token[:13]} | hello\n{token[13:26]} | world\n{token[26:]} | again"
+    assert Masker([token]).text(shown) == "*** | hello\n*** | world\n*** | again"
+    assert Masker(["my-pretraining-password"]).text("pretraining") == "pretraining"
+
+
+def test_public_fields_of_a_json_secret_are_left_alone():
+    public = {"region": "us-east-1", "token_uri": "https://oauth2.googleapis.com/token"}
+    hook = "https://hooks.example.org/T04AB/xK29dLq0"
+    masker = Masker([json.dumps(public | {"url": hook})])
+    assert [masker.text(value) for value in (*public.values(), hook)] == [*public.values(), "***"]
+
+
 def test_other_text_is_left_byte_for_byte():
     rng, masker = random.Random(1), Masker(SECRETS)
     pieces = ["\x1b[31m", "%41", "&amp;", "\\n", "\r", "\n", "é", "│", " ", "hf_", "Tr0", "'"]
