@@ -132,6 +132,16 @@ def test_a_cleanup_that_was_cut_short_is_finished_by_the_next_run(session):
     assert os.listdir(session.scope.runs) == []
 
 
+def test_gc_tries_again_what_a_run_with_kept_scratch_could_not_remove(session, monkeypatch):
+    make(session.run.path, "scratch/failed.1/model", "tasks/job.1/tree/file")
+    fail(monkeypatch, files, "remove", session.run.tasks, errno.EPERM, times=2)
+    assert runs.close(session, RUN, ["failed.1"], "failed")
+    assert housekeeping.gc(session, 1e9, None, False)["stuck"]
+    assert not housekeeping.gc(session, 1e9, None, False)["stuck"]
+    assert files.names(session.run.path) == ["closed", "scratch"]
+    assert files.names(session.run.scratch) == ["failed.1"]
+
+
 def test_a_run_measures_a_kept_scratch_folder_only_once(session, monkeypatch):
     make(session.run.scratch, "job.1/model")
     runs.close(session, RUN, ["job.1"], "failed")

@@ -16,6 +16,7 @@ from slurm_ci.agent.orphans import Sweep
 from slurm_ci.agent.session import Session, operation
 
 _PROBE_BYTES = 1 << 20
+_BYTES_A_FILE = 16 << 10
 _TRASH = "removed."
 _LOCKED_KINDS = ("code", "once")
 
@@ -36,6 +37,7 @@ def gc(session: Session, keep: float, cap: Optional[int], dry_run: bool) -> Dict
     sweep = Sweep(session, dry_run)
     sweep.cancel_orphans()
     sweep.remove_secrets()
+    sweep.retry_removals()
     eviction = Eviction(session, sweep, thorough=True, dry_run=dry_run)
     full = _is_full(session.scope)
     eviction.apply(keep, cap)
@@ -64,6 +66,35 @@ def trim(
     eviction = Eviction(session, sweep, since=since)
     eviction.apply(keep, cap)
     return _report(sweep, eviction)
+
+
+@operation
+def free_scratch(session: Session, own: List[str]) -> Optional[str]:
+    """For a root that stays full: remove the largest folder that is kept only for debugging.
+
+    `own` has those of the calling run. Returns the folder, or None if none is worth removing.
+    """
+    sweep, folders = Sweep(session, patient=True), list(own)
+    for run in session.scope.all_runs():
+        if not sweep.in_use(run) and not os.path.islink(run.scratch):
+            folders += [f"{run.scratch}/{name}" for name in files.names(run.scratch)]
+            abandoned = [] if files.exists(run.closed) else files.names(run.tasks)
+            folders += [run.attempt(key).tree for key in abandoned]
+    # Outputs that were too large to fetch exist nowhere else.
+    weights = {f: _weight(f) for f in folders if not f.endswith(".kept")}
+    for folder in sorted(weights, key=weights.__getitem__, reverse=True):
+        if weights[folder] >= _PROBE_BYTES:
+            layout.remove_each([folder])
+            files.remove(os.path.dirname(os.path.dirname(folder)) + "/.size")
+            if _weight(folder) < weights[folder]:
+                return folder
+    return None
+
+
+def _weight(folder: str) -> int:
+    """Files count too, since the disk may be out of inodes."""
+    count, size = files.usage(folder)
+    return size + count * _BYTES_A_FILE
 
 
 def _report(sweep: Sweep, eviction: "Eviction") -> Dict[str, Any]:
@@ -217,10 +248,8 @@ class Eviction:
             used = files.changed(f"{run.path}/{layout.MARKER}", run.lease, run.stop, run.closed)
             size = self._size(run.path, None if run.id in open_ids else used)
             busy = run.id in open_ids or used >= self._since
-            # It is there only for what could not be removed, and perhaps now can.
-            stale = self._thorough and files.exists(run.closed) and runs.keeps_nothing(run)
             remove = functools.partial(self._remove_run, run)
-            items.append(Item("run", run.path, size, used, busy, remove, stale))
+            items.append(Item("run", run.path, size, used, busy, remove))
         return items
 
     def _remove_run(self, run: layout.Run) -> List[str]:

@@ -5,7 +5,7 @@ import time
 import uuid
 from typing import Any, Callable, Dict, Optional, Tuple, TypeVar
 
-from slurm_ci.agent import files
+from slurm_ci.agent import files, reserve
 from slurm_ci.agent.layout import Run
 
 T = TypeVar("T")
@@ -102,7 +102,7 @@ class Watch:
         first = True
         while True:
             try:
-                return work()
+                return reserve.drawing_on(self._run, work)
             except OSError as error:
                 # Any first error may be a failed look in disguise, as from `os.makedirs`.
                 passes, first = first or error.errno in files.FULL + files.TRANSIENT, False

@@ -86,12 +86,23 @@ class Sweep:
 
     def remove_secrets(self) -> None:
         """The logs go too, since nothing could mask them any more."""
-        for run in [] if self._dry_run else self._scope.all_runs():
+        for run in self._scope.all_runs():
             with contextlib.suppress(FileNotFoundError):  # Its own runner has just removed it.
                 if _holds_needless_secrets(run) and not self._may_go_on(run):
-                    kept = files.names(run.scratch)
-                    self.stuck += runs.close_run(run, kept, "error", self._session.env)
+                    self._close(run)
                     self.closed.append(run.id)
+
+    def retry_removals(self) -> None:
+        """Of what a closed run could not remove."""
+        for run in self._scope.all_runs():
+            if (files.read_json(run.closed) or {}).get("stuck"):
+                self._close(run)
+
+    def _close(self, run: layout.Run) -> None:
+        if not self._dry_run:
+            keeps = (files.read_json(run.closed) or {}).get("kept", True)
+            kept = files.names(run.scratch) if keeps else []
+            self.stuck += runs.close_run(run, kept, "error", self._session.env)
 
     def in_use(self, run: layout.Run) -> bool:
         return run.id in self.occupied or self._may_go_on(run) or self._children.at_work(run)

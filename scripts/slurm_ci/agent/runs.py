@@ -6,7 +6,7 @@ import os
 import time
 from typing import Any, Dict, List, Optional
 
-from slurm_ci.agent import files, handoff, layout, lease, locks, queued
+from slurm_ci.agent import files, handoff, layout, lease, locks, queued, reserve
 from slurm_ci.agent.failure import Failure
 from slurm_ci.agent.session import Session, operation
 
@@ -37,6 +37,7 @@ def create(
     files.write(run.kit, data)
     files.write_json(run.private, private, 0o600)
     files.write_json(run.plan, plan, 0o600)
+    reserve.set_aside(run)
     return True
 
 
@@ -49,7 +50,7 @@ def drive(session: Session, run_id: str, owner: str, seconds: float, patience: f
     try:
         if layout.require_known(run.path) is None or os.path.exists(run.closed):
             raise FileNotFoundError
-        if not lock.acquire(timeout=patience):
+        if not reserve.drawing_on(run, lambda: lock.acquire(timeout=patience)):
             raise Failure(f"another process is watching run {run_id}; let it finish", "busy")
         terms = lease.read(run)[0]
         if terms is None or os.path.exists(run.closed):
@@ -86,7 +87,8 @@ def peek(session: Session, run_id: str) -> Dict[str, Any]:
 
 @operation
 def save(session: Session, state: Any) -> None:
-    files.write_json(session.driven().state, state, 0o600)
+    run = session.driven()
+    reserve.drawing_on(run, lambda: files.write_json(run.state, state, 0o600))
 
 
 @operation
@@ -242,17 +244,15 @@ def close_run(
     stuck += layout.remove_all(run.path, but=spared)
     if not keep and not stuck:
         return layout.remove_marked(run.path)
-    record = {"verdict": verdict, "kept": bool(keep), "handed_off": bool(handed_off)}
+    facts = {"kept": bool(keep), "handed_off": bool(handed_off), "stuck": bool(stuck)}
     with contextlib.suppress(FileNotFoundError):  # Someone else has finished removing it.
-        earlier = files.read_json(run.closed)
-        if not earlier or (not keep and not keeps_nothing(run)):
-            files.write_json(run.closed, dict(record, verdict=(earlier or record)["verdict"]))
+        earlier, closed_at = files.read_json(run.closed), files.changed(run.closed)
+        record = dict(earlier or {"verdict": verdict}, **facts)
+        if record != earlier:
+            files.write_json(run.closed, record)
+            if earlier:  # `keep` counts from the first time.
+                os.utime(run.closed, (closed_at, closed_at))
     return sorted(set(stuck))
-
-
-def keeps_nothing(run: layout.Run) -> bool:
-    """Whether a closed run is there only for what could not be removed."""
-    return not (files.read_json(run.closed) or {}).get("kept", True)
 
 
 def is_live(run: layout.Run) -> bool:

@@ -139,20 +139,30 @@ class Manager(Invocation):
         self.console.note(f"Cancelled run {run_id}.{then}")
 
     def gc(self, dry_run: bool) -> None:
-        on_runner = self._config.settings.cluster is None and not self._sandbox
+        """The runner's own folder comes first, so that a lost cluster does not hold it up."""
+        cluster = self._config.settings.cluster
+        only_runner = cluster is None and not self._sandbox
+        if only_runner or site.runner_has_runs(self._scope, self.env):
+            if not only_runner:
+                self.console.note("On this machine, where runner jobs work:")
+            runner = site.reach_runner(cluster, self._scope, self.env, self.console.warning)
+            self._collect_garbage(runner, dry_run)
+            if not only_runner:
+                self.console.note("On the cluster:")
+        if not only_runner:
+            self._collect_garbage(self._reach(), dry_run)
+
+    def _collect_garbage(self, reached: Site, dry_run: bool) -> None:
         warn = self.console.warning
-        with (
-            site.reach_runner(None, self._scope, self.env, warn)
-            if on_runner
-            else self._reach() as reached
-        ):
+        with reached:
             limits = {"keep": reached.cluster.keep, "cap": reached.cluster.max_size}
             done = reached.link.call("housekeeping.gc", dry_run=dry_run, **limits)
         cancel, free = ("Would cancel", "Would free") if dry_run else ("Cancelled", "Freed")
+        remove = "Would remove" if dry_run else "Removed"
         for job, run_id in done["orphans"]:
             self.console.note(f"{cancel} job {job}, an orphan of run {run_id}.")
         for run_id in done["closed"]:
-            self.console.note(f"Removed the secrets and the logs of abandoned run {run_id}.")
+            self.console.note(f"{remove} the secrets and the logs of abandoned run {run_id}.")
         if done["removed"]:
             rows = [(kind, f"{size:,}", path) for kind, path, size in done["removed"]]
             self.console.table(("Kind", "Bytes", "Path"), rows)
@@ -161,7 +171,7 @@ class Manager(Invocation):
             f"{free} {freed:,} bytes, leaving {done['left']:,} besides SLURM_CI_DATA."
         )
         if limits["cap"] is not None and done["left"] > limits["cap"]:
-            warn("what is in use is larger than cluster.max-size")
+            warn("what is in use, or cannot be removed, is larger than cluster.max-size")
         if done["stuck"]:
             warn(cannot_remove(done["stuck"]))
         if done["full"]:
@@ -198,11 +208,15 @@ def _age(created: float) -> str:
 
 def _standing(run: dict[str, Any]) -> str:
     if run["closed"]:
-        kept = run["closed"].get("kept", True)
-        why = "its scratch is kept" if kept else "some of its files cannot be removed"
-        if run["closed"].get("handed_off"):
-            why = "its tree is kept for the child jobs that it left"
-        return f"{run['closed']['verdict']}; {why}"
+        closed = run["closed"]
+        facts = [closed["verdict"]]
+        if closed.get("handed_off"):
+            facts.append("its tree is kept for the child jobs that it left")
+        elif closed.get("kept", True):
+            facts.append("scratch or outputs are kept")
+        if closed.get("stuck"):
+            facts.append("some of its files cannot be removed")
+        return "; ".join(facts)
     if run["stop"] or run["lapsed"]:
         return f"stopped: {run['stop']['reason'] if run['stop'] else run['lapsed']}"
     if run["detached"]:

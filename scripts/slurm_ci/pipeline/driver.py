@@ -67,7 +67,7 @@ class Driver:
         self._tree: tree.Tree | None = None
         self._sending = threading.Lock()
         self._emptied = False
-        self._tidier = Tidier(audience)
+        self._tidier = Tidier(self.context)
         self.tidies = True
         """Whether it also clears up after the repository's other runs."""
 
@@ -102,7 +102,7 @@ class Driver:
         else:
             context.cluster = station
         if self.tidies:
-            station.link.on_full = lambda: self._tidier.make_room(station)
+            station.link.on_full = lambda waited: self._tidier.make_room(station, waited)
         return station
 
     def _sites_needed(self) -> list[bool]:
@@ -130,8 +130,16 @@ class Driver:
             station.drive(TAKEOVER_SECONDS)
             if self.tidies:
                 self._tidier.reap(station)
+        if self.tidies and not self.context.runner:
+            self._tidy_the_runner()
         if supersede and self.context.cluster:
             self._supersede(self.context.cluster)
+
+    def _tidy_the_runner(self) -> None:
+        """An earlier run may have had runner jobs, and left their secrets."""
+        scope, warn = self.handle.scope, self.context.audience.warning
+        if site.runner_has_runs(scope, self.env):
+            self._tidier.visit(lambda: site.reach_runner(self.plan.cluster, scope, self.env, warn))
 
     def _supersede(self, station: Station) -> None:
         runs = {run["id"]: run for run in station.link.call("runs.listing")}

@@ -97,15 +97,24 @@ def reach_cluster(
     return Site(cluster, _link(cluster, lambda: Process(["/bin/sh"], clean), warn), scope, login)
 
 
+def _runner_root(env: Mapping[str, str]) -> str:
+    cache = env.get("XDG_CACHE_HOME") or f"{env.get('HOME') or Path.home()}/.cache"
+    return f"{cache}/slurm-ci/runner"
+
+
+def runner_has_runs(scope: str, env: Mapping[str, str]) -> bool:
+    """Whether earlier runs have left anything on this machine."""
+    return any(Path(_runner_root(env), scope).glob("runs/*"))
+
+
 def reach_runner(
     like: Cluster | None, scope: str, env: Mapping[str, str], warn: Callable[[str], None]
 ) -> Site:
     """`env` becomes the environment of the runner's jobs."""
-    cache = env.get("XDG_CACHE_HOME") or f"{env.get('HOME') or Path.home()}/.cache"
     shared = {"lease", "keep", "max_download", "max_log"}
     cluster = Cluster.model_construct(
         **(like.model_dump(include=shared, by_alias=False) if like else {}),
-        root=f"{cache}/slurm-ci/runner",
+        root=_runner_root(env),
         python=sys.executable,
         runtime="docker",
     )

@@ -13,7 +13,7 @@ from slurm_ci.remote.channel import Channel
 from slurm_ci.remote.connection import Answer, Connection, Refused
 
 _FIRST_TRIES = 5
-_FULL_SECONDS = 20.0
+_FULL_SECONDS = 30.0
 _SHORTEST_DEADLINE = 30.0
 _DEADLINE_AFTER_A_HANG = 10.0
 _BULK_FACTOR = 6
@@ -54,7 +54,7 @@ class Link:
         self._troubled_at: dict[str, float] = {}
         self.full_seconds = min(_FULL_SECONDS, outage)
         """How long a full disk is waited out. It is short until there are jobs to lose."""
-        self.on_full: Callable[[], object] = lambda: None
+        self.on_full: Callable[[float], None] = lambda waited: None
 
     @property
     def up(self) -> bool:
@@ -88,8 +88,8 @@ class Link:
         last, self._troubled_at[error.kind] = self._troubled_at.get(error.kind), now
         if last is None or now - last > self._silence:  # Once for each spell, not for each call.
             self._warn(f"{str(error).partition(';')[0]}; trying again for up to {limit:g} s")
-            if error.kind == "full":
-                self.on_full()
+        if error.kind == "full":
+            self.on_full(waited)
 
     def _deliver(self, operation: str, data: bytes | None, args: dict[str, Any]) -> Answer:
         first_loss = None

@@ -1,6 +1,5 @@
 """Roots that are small or full, and files that cannot be removed."""
 
-import json
 import os
 import random
 import shutil
@@ -57,6 +56,8 @@ def test_a_root_that_is_full_for_a_while_is_waited_out(small, what):
     started = small.configure(jobs, {"lease": "60s"}).start("run")
     wait_for(lambda: started.output.count("| up") == 2)
     lease = small.runs()[0] / "lease"
+    for piece in lease.parent.glob(".reserve-*"):
+        piece.unlink()
     filler = disks.fill(small.root, what)
     renewal = lease.read_text()
     (small.folder / "gate").touch()
@@ -76,6 +77,20 @@ def test_a_run_can_be_cancelled_and_cleaned_up_on_a_full_root(small, what):
     disks.fill(small.root, what)
     assert small.call("cleanup").status == 0
     assert (queued(small.sandbox), small.runs()) == ([], [])
+
+
+@pytest.mark.parametrize("same_run", [True, False], ids=["same-run", "next-run"])
+def test_a_job_that_fills_the_root_fails_and_does_not_block_later_ones(small, same_run):
+    hog = {"hog": {"run": 'rm big; head -c 50M /dev/zero >"$SLURM_CI_SCRATCH/big"'}}
+    later = {"later": {"run": "true"}}
+    small.write({"big": megabytes(3)})
+    limits = {"max-jobs": 1, "lease": "16s", "outage": "16s"}
+    ran = small.run(hog | later if same_run else hog, cluster=limits)
+    assert (ran.status, ran.verdicts["hog"]) == (1, "failed")
+    if not same_run:
+        ran = small.run(later, cluster=limits)
+    assert ran.verdicts["later"] == "passed"
+    assert "scratch/hog.1 is no longer kept" in " ".join(ran.result["notes"])
 
 
 @pytest.mark.parametrize("ending", ["true", "false"])
@@ -130,7 +145,9 @@ def test_another_users_folder_in_a_tree_is_a_warning_and_the_rest_goes(project):
         "closed",
         "file",
     }
-    assert json.loads((left / "closed").read_text())["verdict"] == "passed"
+    assert "passed; some of its files cannot be removed" in " ".join(
+        project.call("status").output.split()
+    )
     assert project.run({"job": {"where": "login", "run": "false"}}).status == 1
     cleaned = project.configure(jobs, {"max-size": "1"}).call("gc")
     assert (cleaned.status, project.runs()) == (0, [left])

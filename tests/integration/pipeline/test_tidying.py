@@ -61,6 +61,20 @@ def test_a_run_clears_up_after_an_abandoned_one_and_spares_a_live_one(project):
     assert project.call("cleanup", "--out", "live").status == 0
 
 
+@pytest.mark.parametrize("command", ["run", "gc"])
+def test_the_runners_folder_is_cleared_up_by_a_command_that_does_not_use_it(project, command):
+    jobs = {"job": {"where": "runner", "run": "true", "secrets": "TOKEN", "env-file": ".env"}}
+    project.configure(jobs).call("submit", "--out", "lost", env=SECRET)
+    cache = project.folder / "cache"
+    wait_for(lambda: list(cache.rglob("*.end")))
+    age(cache)
+    project.configure(login("true"))
+    assert "Would remove the secrets" in project.call("gc", "--dry-run").output
+    assert holds_secret(cache)
+    assert project.call(command).status == 0
+    wait_for(lambda: not holds_secret(cache))
+
+
 def test_a_run_asks_slurm_nothing_when_no_run_is_abandoned(own):
     project = own()
     project.wrap("squeue", 'touch "$NOTES/asked"')
