@@ -42,8 +42,9 @@ _slurm_ci_step() {
     _slurm_ci[then]=
     case ${FUNCNAME[1]-} in _slurm_ci_* | kill | */sbatch) return ;; esac
     local __flags=$- IFS=';' __place
-    builtin set +x
+    builtin set +eux
     [[ ! -o pipefail ]] || __flags+=P
+    [[ $BASH_VERSION > 5.1 ]] || __flags+=O
     __place="${_slurm_ci[callers]}|${_slurm_ci[shell]},$BASHPID.$((${_slurm_ci[count]} + 1)),$__flags"
     __place+=",${BASH_LINENO[*]},${_slurm_ci[start]};${PWD//[,;|]/_},${BASH_SOURCE[*]:1}"
     _slurm_ci_outcome "${_slurm_ci_last[1]}" "${_slurm_ci_last[*]:2}" "$__place"
@@ -51,10 +52,12 @@ _slurm_ci_step() {
     _slurm_ci[command]=$BASH_COMMAND _slurm_ci[place]=$__place _slurm_ci[process]=$BASHPID
     _slurm_ci[depth]=${#BASH_LINENO[@]} _slurm_ci[count]=$((${_slurm_ci[count]} + 1))
     _slurm_ci[job]=${!-}
+    [[ ${_slurm_ci[count]} != 1 || -z ${BASH_SOURCE[1]} ]] || _slurm_ci_note_file "${BASH_SOURCE[1]}"
     builtin export SLURM_CI_CALLER="$__place"
     _slurm_ci_keep_variables "$BASH_COMMAND"
     _slurm_ci_before "$BASH_COMMAND"
     [[ -z ${_slurm_ci[pipes]} ]] || _slurm_ci_await_output
+    [[ $__flags != *[eu]* ]] || builtin set -"${__flags//[!eu]/}"
     [[ $__flags != *x* ]] || _slurm_ci[then]+='builtin set -x'
 }
 
@@ -89,7 +92,7 @@ _slurm_ci_outcome() {
 _slurm_ci_note_file() {
     local __file=$1
     [[ $__file == /* ]] || __file=$PWD/$__file
-    [[ $__file == "${_slurm_ci[probe]%/*}"/* ]] || _slurm_ci_record ran "$__file" "" "${2-}"
+    [[ $__file == "${_slurm_ci[probe]%/*}"/* ]] || _slurm_ci_record ran "$__file"
 }
 
 # Scripts replace these variables. A command that names PYTHONPATH sees it without our folder.
@@ -190,6 +193,7 @@ _slurm_ci_exit() {
 
 # `wait` forgets every status but the last that it is asked for, so ask for each one before it
 # does. The asking is left to the trap itself, where the script's signal traps find their "$@".
+# In old versions, no signal would cut `builtin wait` short.
 _slurm_ci_plan_waits() {
     local IFS=$' \t\n' __pid __jobs __named=${1%%[<>]*}
     [[ $__named != *[\(\`]* && ! -o posix && -n ${_slurm_ci[events]} ]] || return
@@ -204,11 +208,11 @@ _slurm_ci_plan_waits() {
         # What else `$!` has named may be a process substitution, which need never end.
         if [[ $__jobs != *[[:space:]]$__pid[[:space:]]* ]]; then
             [[ -n ${_slurm_ci_jobs[__pid]-} ]] || continue
-            [[ -n $__named ]] || ! builtin kill -0 "$__pid" || [[ $__pid == "$!" && $__jobs != "  " ]] ||
-                continue
+            [[ -n $__named ]] || ! builtin kill -0 "$__pid" ||
+                [[ $__pid == "$!" && $__jobs == *[0-9]* ]] || continue
         fi
         builtin unset "_slurm_ci_jobs[$__pid]"
-        _slurm_ci[then]+="{ builtin wait $__pid; _slurm_ci_waited $__pid \$?; } && "
+        _slurm_ci[then]+="{ command wait $__pid; _slurm_ci_waited $__pid \$?; } && "
     done
     _slurm_ci[then]="{ ${_slurm_ci[then]} :; } 2>&57 || :; "
 }
@@ -257,12 +261,12 @@ kill() {
         done
         case " $* " in *" -0 "* | *" -s 0 "*) ;; *) _slurm_ci_record killed "$__living" ;; esac
     } 2>/dev/null
-    if ! builtin kill "$@" 2>/dev/null; then
+    if ! command kill "$@" 2>/dev/null; then
         # Signal 0 gets the same complaint, which must name the script's line and not ours.
         __status=1
         [[ ${1-} != -[sn] ]] || shift
         [[ ${1-} != -* ]] || shift
-        __said=$(builtin kill -0 "$@" 2>&1) || :
+        __said=$(command kill -0 "$@" 2>&1) || :
         __said=${__said//"${BASH_SOURCE[0]}: line $((LINENO - 1)):"/"${BASH_SOURCE[1]:-$0}: line $BASH_LINENO:"}
         [[ -z $__said ]] || builtin printf '%s\n' "$__said" >&2
     fi
@@ -276,7 +280,6 @@ _slurm_ci_sbatch() {
 if [[ -n ${_slurm_ci[bin]} && ${SLURM_CI_SBATCH-} == /*/sbatch && $SLURM_CI_SBATCH != *[!/[:alnum:]._-]* ]]; then
     eval "function $SLURM_CI_SBATCH { { _slurm_ci_sbatch \"\$@\"; } 57>&2 2>/dev/null; }"
 fi
-[[ -n ${BASH_EXECUTION_STRING-} ]] || _slurm_ci_note_file "$0" "${_slurm_ci[callers]}"
 builtin trap '{ : "$_"; } 2>/dev/null' RETURN
 builtin set -T
 builtin trap '{ _slurm_ci_last=("$_" "$?" "${PIPESTATUS[@]}"); _slurm_ci_step && :; builtin eval "${_slurm_ci[then]}"; : "$_slurm_ci_last"; } 57>&2 2>/dev/null' DEBUG

@@ -8,6 +8,8 @@ from typing import Any, Dict, List, NamedTuple, Tuple
 from slurm_ci.agent import files
 
 _FIELDS = 7
+INLINE = ("", "environment", "main", "bash")
+"""What bash gives as the file of the text of `bash -c`."""
 
 
 class Shell(NamedTuple):
@@ -19,9 +21,9 @@ class Shell(NamedTuple):
     number: int = 0
     """Counts the commands of that process."""
     options: str = ""
-    """As in `$-`, with P for pipefail."""
+    """As in `$-`, with P for pipefail, and O for a bash that counts the lines of `-c` from 0."""
     frames: Tuple[Tuple[str, int], ...] = ()
-    """Files and lines, innermost first. The file is empty for the text of `bash -c`."""
+    """Files and lines, innermost first."""
     folders: Tuple[str, ...] = ()
 
 
@@ -110,6 +112,9 @@ def _shell(text: str) -> Shell:
     name, serial, options, lines, folders, sources = fields
     process, _, count = serial.partition(".")
     numbers = [int(line) for line in lines.split(";") if line.isdigit()]
-    names = sources.split(";") + [""] * len(numbers)
-    frames = tuple((file, line) for file, line in zip(names, numbers) if line)
+    if "c" not in options:  # A script's last frame is that of its own start.
+        numbers = numbers[:-1]
+    frames = tuple(zip(sources.split(";") + [""] * len(numbers), numbers))
+    if "c" in options and "O" in options:
+        frames = tuple((file, line + (file in INLINE)) for file, line in frames)
     return Shell(name, process, int(count or 0), options, frames, tuple(folders.split(";")))

@@ -9,8 +9,6 @@ from slurm_ci.agent.evidence import records
 from slurm_ci.agent.shell import programs
 from slurm_ci.agent.shell.syntax import Node, Script
 
-_INLINE = ("", "environment", "main", "bash")
-
 
 class Source(NamedTuple):
     script: Script
@@ -67,7 +65,7 @@ class Sources:
     def of_frame(self, place: records.Place, index: int) -> Source:
         shell = place[-1]
         file = shell.frames[index][0]
-        if file in _INLINE:
+        if file in records.INLINE:
             text = records.content(f"{self._events}/{shell.name}.text")
             return self.text(text, "the text of `bash -c`", self._is_own(place[:-1]))
         paths = [os.path.join(folder, file) for folder in shell.folders]
