@@ -121,10 +121,12 @@ class AttemptRunner:
             return self.prepare(may_resend=False)
         return python
 
-    def _say_what_was_not_seen(self) -> None:
+    def _qualify_the_pass(self) -> None:
         unseen = [what for mark in self.waiter.all_marks for what in mark.evidence.unseen]
         for what in (*unseen, *hints.blind_spots(self._blueprint.script)):
             self._context.note(f"{self._blueprint.task.key}: not seen: {what}")
+        for warning in (text for mark in self.waiter.all_marks for text in mark.evidence.warnings):
+            self._context.note(f"{self._blueprint.task.name}: {warning}")
 
     def _record(self, outcome: Outcome) -> None:
         attempt, site, masker = self._attempt, self._station.site, self._context.masker
@@ -132,7 +134,7 @@ class AttemptRunner:
         if not self._context.state.tasks[self._blueprint.task.name].early:
             outcome = retrying.by_log(outcome, self._retry_lines.found)
         if outcome.verdict == Verdict.PASSED and not self._blueprint.task.builds:
-            self._say_what_was_not_seen()
+            self._qualify_the_pass()
         if outcome.verdict != Verdict.PASSED:
             self._context.pause(0)  # A job that our own stop ended has not failed.
             if stop := self._station.link.call("runs.stop_reason"):

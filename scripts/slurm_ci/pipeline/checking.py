@@ -138,7 +138,7 @@ class Checker:
         update = self._context.state.update_golden
         outcome = judge.check(settings, evidence, update=update, repeats=repeats)
         if outcome.candidate:
-            text = self._context.masker.text(outcome.candidate.text)
+            text = outcome.candidate.masked(self._context.masker.text)
             self._state.golden = Golden(path=outcome.candidate.path, text=text)
         return outcome.result
 

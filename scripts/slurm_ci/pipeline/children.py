@@ -58,7 +58,7 @@ class ChildWaiter:
         family = self._family
         ended = [job for job, rows in family.rows.items() if all(r.ended for r in rows.values())]
         failed = [o for o in map(family.outcome, ended) if o.verdict == Verdict.FAILED]
-        return replace(own, reason=f"{own.reason}; {failed[0].reason}") if failed else own
+        return replace(own, reason=f"{failed[0].reason}; then {own.reason}") if failed else own
 
     def _last_end(self) -> float:
         return min(time.time(), max((mark.time for mark in self._waiter.all_marks), default=0))

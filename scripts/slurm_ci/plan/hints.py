@@ -109,17 +109,16 @@ def blind_spots(text: str) -> Iterator[str]:
     )
     if interpreter != "bash" and not programs.PYTHON.match(interpreter):
         yield f"failures of programs other than Python and srun, since {interpreter} is not bash"
+        if "PYTHONPATH=" in text:
+            yield "which files a virtual environment's Python imported after PYTHONPATH was set"
     for node in script.commands:
         words = programs.words(script, node)
         pythons = [
             n for n, word in enumerate(words) if programs.PYTHON.match(os.path.basename(word))
         ]
         option = words[pythons[0] + 1] if pythons and words[pythons[0] + 1 :] else ""
-        replaced = any(word.startswith("PYTHONPATH=") for word in node.words)
         cleared = node.words[:2] == ["env", "-i"]
-        if pythons and (
-            re.match(r"-[a-z]*[IES]", option) or cleared or (replaced and "/" in words[0])
-        ):
+        if pythons and (re.match(r"-[a-z]*[IES]", option) or cleared):
             yield f"which files `{shlex.join(words[: pythons[0] + 3])}` imported"
         elif _CONTAINER.search(" ".join(node.words)) and "SLURM_CI_MOUNTS" not in text:
             yield "anything inside a container that the script starts without $SLURM_CI_MOUNTS"

@@ -33,11 +33,18 @@ class Tree:
     def __init__(self, probe: str) -> None:
         self._root = os.path.dirname(probe) + "/tree"
         self._real_root = os.path.realpath(self._root)
-        self._paths = set(os.fsdecode(_content(probe + "/paths")).split("\0"))
-        self._by_name: dict[str, list[str]] = {}
-        for path in self._paths:
-            self._by_name.setdefault(path.rpartition("/")[2], []).append(path)
+        # Searched as text, which is much quicker than splitting a large tree's list.
+        self._paths = "\0" + os.fsdecode(_content(probe + "/paths")) + "\0"
         self._kinship: dict[tuple[str, str, bool], bool] = {}
+
+    def _has(self, path: str) -> bool:
+        return f"\0{path}\0" in self._paths
+
+    def _ending_in(self, tail: str) -> "list[str]":
+        found = [tail] if self._has(tail) else []
+        for before in self._paths.split(f"/{tail}\0")[:-1]:
+            found.append(f"{before[before.rfind(chr(0)) + 1 :]}/{tail}")
+        return found
 
     def stale(self, loaded: "list[tuple[str, str]]") -> "list[dict[str, object]]":
         """Of modules and their files, the first of each package that the tree has differently.
@@ -53,15 +60,15 @@ class Tree:
         return list(found.values())
 
     def _counterpart(self, module: str, path: str) -> "str | None":
-        if path.startswith(self._real_root + "/") and "-packages/" not in path:
+        if path.startswith(self._real_root + "/") and self._has(path[len(self._real_root) + 1 :]):
             return None
         if module == "__main__":
-            named = self._by_name.get(os.path.basename(path), [])
+            named = self._ending_in(os.path.basename(path))
             candidates = sorted(named, key=lambda own: (-shared_depth(own, path), len(own)))
         else:
             candidates = self._importable(module, path)
         content = _content(path)
-        if not candidates or not os.path.isfile(path):
+        if not candidates or not (content or os.path.isfile(path)):
             return None
         if any(_content(f"{self._root}/{own}") == content for own in candidates):
             return None
@@ -71,10 +78,9 @@ class Tree:
         """The tree's files that could be imported under this name."""
         ending = "/__init__.py" if path.endswith("/__init__.py") else ".py"
         tail = module.replace(".", "/") + ending
-        named = self._by_name.get(os.path.basename(tail), [])
-        roots = [own[: -len(tail)] for own in named if f"/{own}".endswith("/" + tail)]
+        roots = [own[: -len(tail)] for own in self._ending_in(tail)]
         # A repository's root may have an `__init__.py` and still be what PYTHONPATH names.
-        usable = [root for root in roots if not root or root + "__init__.py" not in self._paths]
+        usable = [root for root in roots if not root or not self._has(root + "__init__.py")]
         return [root + tail for root in sorted(usable, key=len)]
 
     def _is_version(self, module: str, path: str, own: str) -> bool:
@@ -89,6 +95,8 @@ class Tree:
         if depth:
             distinct = module.partition(".")[0] not in _COMMON
             if self._related(_up(path, depth), _up(ours, depth), by_names=distinct):
+                return True
+            if distinct and _defined(path) & _defined(ours):
                 return True
         elif name not in _COMMON and _defined(path) & _defined(ours):
             return True
@@ -136,7 +144,19 @@ def _content(path: str) -> bytes:
     try:
         with open(path, "rb") as file:
             return file.read(1 << 24).replace(b"\r\n", b"\n")
+    except NotADirectoryError:
+        return _archived(path)
     except OSError:
+        return b""
+
+
+def _archived(path: str) -> bytes:
+    """A file in a zip or an egg."""
+    import zipimport
+
+    try:
+        return zipimport.zipimporter(os.path.dirname(path)).get_data(path)
+    except (ImportError, OSError):
         return b""
 
 

@@ -42,7 +42,7 @@ class _Process:
         traceback = getattr(sys, "last_traceback", None)
         # Test runners and debuggers also set these, for exceptions that they have caught.
         if error is not None and traceback and traceback.tb_frame.f_back is None:
-            self.end(1, f"{type(error).__name__}: {error}".partition("\n")[0][:300])
+            self.end(1, _first_line(error))
         elif self._exit and self._was_raised():
             self.end(self._exit & 0xFF if isinstance(self._exit, int) else 1)
         else:
@@ -74,7 +74,7 @@ class _Process:
             return
         with open(probe + "/names", "rb") as file:
             names = set(os.fsdecode(file.read()).split("\0"))
-        tree, library = os.path.dirname(probe) + "/tree/", os.path.dirname(os.__file__)
+        library = os.path.dirname(os.__file__)
         loaded = []
         for name, module in list(sys.modules.items()):
             if name == "__main__" or name.partition(".")[0] in names:
@@ -85,8 +85,7 @@ class _Process:
                 path = attributes.get("__file__") or getattr(loader, "path", None)
                 if isinstance(path, str) and path.endswith(".py"):
                     path = os.path.join(self._start_folder, path)
-                    installed = "-packages/" in path
-                    if installed or not path.startswith((tree, library + "/")):
+                    if "-packages/" in path or not path.startswith(library + "/"):
                         loaded.append((name, path))
         if loaded:
             from . import copies
@@ -94,6 +93,12 @@ class _Process:
             for found in copies.Tree(probe).stale(loaded):
                 record = dict(found, caller=self._caller)
                 events.write(events.name(self._folder, "copy"), record)
+
+
+def _first_line(error: BaseException) -> str:
+    """Cut between words, since a part of a secret could not be masked."""
+    line = f"{type(error).__name__}: {error}".partition("\n")[0].rstrip(": ")
+    return line if len(line) <= 300 else line[:300].rpartition(" ")[0] + " ..."
 
 
 def _attributes(module: object) -> "dict[str, object]":

@@ -16,7 +16,7 @@ fi
 declare -A _slurm_ci=(
     [probe]=$SLURM_CI_PROBE [events]=${SLURM_CI_EVENTS-} [callers]=${SLURM_CI_CALLER-}
     [shell]=${HOSTNAME%%.*}-$$-$RANDOM [start]=${PWD//[,;|]/_} [process]=$BASHPID [count]=0 [depth]=9
-    [command]= [place]= [job]= [failed]=none [exit]= [bin]= [path]=$PATH [pipes]= [then]=
+    [command]= [place]= [job]= [idle]= [program]= [failed]=none [exit]= [bin]= [path]=$PATH [pipes]= [then]=
 )
 _slurm_ci_jobs=()
 [[ :$PATH: != *:"${SLURM_CI_BIN-/}":* ]] || _slurm_ci[bin]=$SLURM_CI_BIN
@@ -38,9 +38,30 @@ _slurm_ci_record() {
         [[ ${3-} != *[1-9]* ]] || builtin true >|"${_slurm_ci[events]}/.whole" || :
 }
 
-_slurm_ci_step() {
+# Between two of the shell's own quick commands there is nothing to do, which keeps loops fast.
+_slurm_ci_is_quick() {
+    case $BASH_COMMAND in
+    *'$('[!\(]* | *'`'* | *'<('* | *PYTHONPATH*) return 1 ;;
+    '[[ '* | '[ '* | '(('* | for\ * | case\ * | echo\ * | printf\ * | read\ * | continue) ;;
+    *=*) [[ $BASH_COMMAND != *\ * || $BASH_COMMAND == *=\$\(\(*\)\) ]] ;;
+    *) return 1 ;;
+    esac
+}
+
+_slurm_ci_is_idle() {
     _slurm_ci[then]=
-    case ${FUNCNAME[1]-} in _slurm_ci_* | kill | */sbatch) return ;; esac
+    case ${_slurm_ci[idle]}:${_slurm_ci_last[1]}:${_slurm_ci_last[2]-}:${_slurm_ci_last[3]-} in
+    "$BASHPID":0:0: | "$BASHPID":0:1:) _slurm_ci_is_quick ;;
+    "$BASHPID":1:1:)
+        [[ ! -e ${_slurm_ci[events]}/${_slurm_ci[shell]}.$BASHPID.${_slurm_ci[count]}.bash ]] &&
+            _slurm_ci_is_quick
+        ;;
+    *) return 1 ;;
+    esac
+}
+
+_slurm_ci_step() {
+    case ${FUNCNAME[1]-} in _slurm_ci_* | kill | */*) return ;; esac
     local __flags=$- IFS=';' __place
     builtin set +eux
     [[ ! -o pipefail ]] || __flags+=P
@@ -51,7 +72,8 @@ _slurm_ci_step() {
     [[ ${_slurm_ci[command]} != trap\ * ]] || _slurm_ci_look_at_exit_trap
     _slurm_ci[command]=$BASH_COMMAND _slurm_ci[place]=$__place _slurm_ci[process]=$BASHPID
     _slurm_ci[depth]=${#BASH_LINENO[@]} _slurm_ci[count]=$((${_slurm_ci[count]} + 1))
-    _slurm_ci[job]=${!-}
+    _slurm_ci[job]=${!-} _slurm_ci[idle]=
+    ! _slurm_ci_is_quick || _slurm_ci[idle]=$BASHPID
     [[ ${_slurm_ci[count]} != 1 || -z ${BASH_SOURCE[1]} ]] || _slurm_ci_note_file "${BASH_SOURCE[1]}"
     builtin export SLURM_CI_CALLER="$__place"
     _slurm_ci_keep_variables "$BASH_COMMAND"
@@ -76,11 +98,14 @@ _slurm_ci_outcome() {
         # A function or a sourced file begins, so these statuses are an earlier command's.
         [[ ${FUNCNAME[2]-} != source ]] || _slurm_ci_note_file "${BASH_SOURCE[2]}"
     elif [[ $2 != *[1-9]* ]]; then
+        # A block whose redirection fails sets `$?` and leaves PIPESTATUS alone.
+        [[ $1 == 0 ]] || _slurm_ci_record skipped "" "$1" "$3"
         [[ $__site != "${_slurm_ci[failed]}" ]] || _slurm_ci_record recovered "" "$2" "$3"
     else
         case ${_slurm_ci[command]%% *} in
         @HOUSEKEEPING@)
             local __subshell=${_slurm_ci[events]}/${_slurm_ci[shell]}.$BASHPID.${_slurm_ci[count]}
+            # The status may be that of a pipeline, or of a subshell that came after it.
             [[ $2 == *\;* || -e $__subshell.bash || ${_slurm_ci[command]} == wait\ -* ]] || return
             ;;
         esac
@@ -98,6 +123,8 @@ _slurm_ci_note_file() {
 # Scripts replace these variables. A command that names PYTHONPATH sees it without our folder.
 _slurm_ci_keep_variables() {
     local __site=${_slurm_ci[probe]}/site __shims=${_slurm_ci[probe]}/shims:
+    [[ -z ${_slurm_ci[program]} ]] || builtin unset -f "${_slurm_ci[program]}"
+    _slurm_ci[program]=
     [[ ${PATH-} != *"$__shims"* ]] || PATH=${PATH//"$__shims"/}
     [[ -z ${_slurm_ci[bin]} || ${PATH-} == "${_slurm_ci[path]}" ]] || _slurm_ci_keep_wrappers
     if [[ $1 == *PYTHONPATH* ]]; then
@@ -135,10 +162,30 @@ _slurm_ci_keep_wrappers() {
 
 # For `PYTHONPATH=src python x.py`: each program in `shims` puts our folder back.
 _slurm_ci_use_shims() {
-    case $1 in
-    echo\ * | *which\ * | *command\ -* | type\ * | *\$PATH* | *\$\{PATH*) ;;
-    *) PATH=$__shims$PATH ;;
-    esac
+    local __rest=$1 __program
+    case $1 in echo\ * | *which\ * | *command\ -* | type\ * | *\$PATH* | *\$\{PATH*) return ;; esac
+    PATH=$__shims$PATH
+    # No search finds a program that is named by its path. A function of that name stands in.
+    while [[ $__rest == *\ * && ${__rest%% *} == *=* ]]; do __rest=${__rest#* }; done
+    __program=${__rest%% *}
+    [[ $__rest != "$1" && $__program == *[/\$]* && $__program != *[\(\`]* ]] || return
+    __program=$(builtin eval "builtin set -- $__program; builtin echo \$1")
+    [[ $__program == */* && -f $__program && -x $__program ]] || return
+    _slurm_ci_stand_in "$__program" "$__program" && _slurm_ci[program]=$__program
+}
+
+_slurm_ci_stand_in() {
+    [[ $1$2 != *[!/[:alnum:]._+=~-]* ]] &&
+        builtin eval "function $1 { { _slurm_ci_run $2 \"\$@\" || return; } 57>&2 2>/dev/null; }"
+}
+
+_slurm_ci_run() {
+    local __path=${_slurm_ci[probe]}/site${PYTHONPATH:+:$PYTHONPATH} __how=command
+    [[ ${PYTHONPATH-}: != "${_slurm_ci[probe]}"/site:* ]] || __path=$PYTHONPATH
+    # Where bash would have become the program, it still does.
+    [[ $BASHPID == "${_slurm_ci[process]}" && ${BASH_EXECUTION_STRING-} != *"${_slurm_ci[command]}" ]] ||
+        __how=exec
+    PYTHONPATH=$__path $__how "$@" 2>&57 57>&- || return
 }
 
 _slurm_ci_before() {
@@ -195,7 +242,7 @@ _slurm_ci_exit() {
 # does. The asking is left to the trap itself, where the script's signal traps find their "$@".
 # In old versions, no signal would cut `builtin wait` short.
 _slurm_ci_plan_waits() {
-    local IFS=$' \t\n' __pid __jobs __named=${1%%[<>]*}
+    local IFS=$' \t\n' __pid __jobs __quiet __named=${1%%[<>]*}
     [[ $__named != *[\(\`]* && ! -o posix && -n ${_slurm_ci[events]} ]] || return
     __named=$(builtin eval "builtin echo ${__named% [0-9&]}")
     # In a subshell, `jobs` would leave out those that have ended.
@@ -204,15 +251,17 @@ _slurm_ci_plan_waits() {
     __jobs=" $(<"$__jobs") "
     [[ -n $__named || $1 != *\$* ]] || return
     for __pid in ${__named:-$__jobs ${!_slurm_ci_jobs[*]}}; do
-        [[ $__pid != *[!0-9]* ]] || continue
-        # What else `$!` has named may be a process substitution, which need never end.
+        [[ $__pid != *[!0-9]* && ${_slurm_ci[then]} != *" $__pid "* ]] || continue
+        __quiet=
         if [[ $__jobs != *[[:space:]]$__pid[[:space:]]* ]]; then
+            # What else `$!` has named may be a process substitution, which need never end.
             [[ -n ${_slurm_ci_jobs[__pid]-} ]] || continue
             [[ -n $__named ]] || ! builtin kill -0 "$__pid" ||
                 [[ $__pid == "$!" && $__jobs == *[0-9]* ]] || continue
+            [[ -n $__named ]] || __quiet='2>/dev/null'
         fi
         builtin unset "_slurm_ci_jobs[$__pid]"
-        _slurm_ci[then]+="{ command wait $__pid; _slurm_ci_waited $__pid \$?; } && "
+        _slurm_ci[then]+="{ command wait $__pid $__quiet; _slurm_ci_waited $__pid \$?; } && "
     done
     _slurm_ci[then]="{ ${_slurm_ci[then]} :; } 2>&57 || :; "
 }
@@ -273,15 +322,10 @@ kill() {
     { [[ $__flags != *x* ]] || builtin set -x; return $__status; } 2>/dev/null
 }
 
-_slurm_ci_sbatch() {
-    "${_slurm_ci[bin]}/sbatch" "$@" 2>&57 57>&-
-}
-
-if [[ -n ${_slurm_ci[bin]} && ${SLURM_CI_SBATCH-} == /*/sbatch && $SLURM_CI_SBATCH != *[!/[:alnum:]._-]* ]]; then
-    eval "function $SLURM_CI_SBATCH { { _slurm_ci_sbatch \"\$@\"; } 57>&2 2>/dev/null; }"
-fi
+[[ -z ${_slurm_ci[bin]} || ${SLURM_CI_SBATCH-} != /*/sbatch ]] ||
+    _slurm_ci_stand_in "$SLURM_CI_SBATCH" "${_slurm_ci[bin]}/sbatch" || :
 builtin trap '{ : "$_"; } 2>/dev/null' RETURN
 builtin set -T
-builtin trap '{ _slurm_ci_last=("$_" "$?" "${PIPESTATUS[@]}"); _slurm_ci_step && :; builtin eval "${_slurm_ci[then]}"; : "$_slurm_ci_last"; } 57>&2 2>/dev/null' DEBUG
+builtin trap '{ _slurm_ci_last=("$_" "$?" "${PIPESTATUS[@]}"); _slurm_ci_is_idle || _slurm_ci_step || :; builtin eval "${_slurm_ci[then]}"; : "$_slurm_ci_last"; } 57>&2 2>/dev/null' DEBUG
 
 } 57>&2 2>/dev/null

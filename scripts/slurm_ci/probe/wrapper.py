@@ -10,6 +10,7 @@ _FORWARDED = [
     getattr(signal, "SIG" + name)
     for name in ["TERM", "INT", "HUP", "QUIT", "USR1", "USR2", "ALRM", "CONT"]
 ]
+_EXPORTED = ("PYTHONPATH", "BASH_ENV", "SLURM_CI_PROBE", "SLURM_CI_EVENTS", events.CALLER)
 
 
 def given_environment() -> "dict[str, str]":
@@ -101,11 +102,32 @@ def _srun(argv: "list[str]", env: "dict[str, str]", folder: str) -> None:
     site = os.path.dirname(os.path.dirname(folder)) + "/site"
     if site not in env.get("PYTHONPATH", "").split(":"):
         env["PYTHONPATH"] = ":".join(filter(None, (site, env.get("PYTHONPATH"))))
-    call = Call(argv, env)
+    call = Call(_with_probe_exported(argv, env, site), env)
     status = call.wait()
     as_in_a_shell = 128 - status if status < 0 else status
     events.write(record, dict(origin, status=as_in_a_shell, signals=call.signals), bool(status))
     end_as(status)
+
+
+def _with_probe_exported(argv: "list[str]", env: "dict[str, str]", site: str) -> "list[str]":
+    """`--export` may leave our variables out, or give a PYTHONPATH that ours would override."""
+    for index, word in enumerate(argv):
+        if word.startswith("--export=") or argv[index - 1] == "--export":
+            start = "--export=" if word.startswith("--export=") else ""
+            items = [item for item in word[len(start) :].split(",") if item.upper() != "NONE"]
+            everything = any(item.upper() == "ALL" for item in items)
+            given = [item[11:] for item in items if item.startswith("PYTHONPATH=")]
+            if given and (not everything or env["PYTHONPATH"] == site):
+                env["PYTHONPATH"] = f"{site}:{given[-1]}"
+            elif not everything and "PYTHONPATH" not in items:
+                env["PYTHONPATH"] = site
+            items = [item for item in items if not item.startswith("PYTHONPATH=")]
+            items += [] if everything else [name for name in _EXPORTED if name in env]
+            return [*argv[:index], start + ",".join(items), *argv[index + 1 :]]
+        takes_a_value = argv[index - 1].startswith("-") and "=" not in argv[index - 1]
+        if index and not word.startswith("-") and not takes_a_value:
+            break  # The step's own arguments.
+    return argv
 
 
 def _scontrol(argv: "list[str]", env: "dict[str, str]", batch: str, script: str) -> None:

@@ -33,6 +33,7 @@ class Evidence(Frozen):
     children: tuple[Child, ...] = ()
     cancelled: tuple[tuple[str, ...], ...] = ()
     """The arguments of each call of scancel."""
+    warnings: tuple[str, ...] = ()
     unseen: tuple[str, ...] = ()
 
 

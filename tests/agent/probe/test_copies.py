@@ -51,6 +51,14 @@ STALE = {
     "BASE={x}\npython $BASE/checkout/train.py": ("checkout/train.py", "train.py"),
     "cd {x}/checkout\npython -m train": ("checkout/train.py", "train.py"),
     "cd {x}/checkout\nbash launch.sh": ("checkout/launch.sh", "launch.sh"),
+    "cp -r {x}/checkout w\ncd w\npython train.py": ("train.py", "train.py"),
+    "ln -sfn {x}/checkout link\npushd $PWD/link\npython -m train": ("train.py", "train.py"),
+    "P=$(which python)\nPYTHONPATH={x}/env/site-packages $P -c 'import single'": (
+        "single",
+        "tools",
+    ),
+    "python -m zipfile -c old.zip {x}/env/site-packages/laid\n"
+    "PYTHONPATH=old.zip python -c 'import laid.core'": ("laid/core.py", "src/laid/core.py"),
     "source {x}/checkout/launch.sh": ("checkout/launch.sh", "launch.sh"),
     INSTALLED + "python -c 'import laid.core'": ("laid/core.py", "src/laid/core.py"),
     INSTALLED + "python -c 'import single'": ("single.py", "tools/single.py"),
@@ -87,7 +95,7 @@ def stale(job, script, shell="bash", **settings):
 def test_another_version_is_named_with_both_paths_and_its_patch_mends_it(job, script):
     reason = stale(job, script)
     used, own = STALE[script]
-    assert re.search(f"{job.folder}/x/\\S*{used}.* this commit's {own}", reason)
+    assert re.search(f"{job.folder}/\\S*{used}.* this commit's {own}", reason)
     find, replace = re.search(r'find: (".*"), replace: (".*")}', reason).groups()
     script = script.replace("{x}", str(job.folder / "x"))
     assert json.loads(find) in script

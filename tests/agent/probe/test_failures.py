@@ -85,6 +85,16 @@ OTHERS_FAIL = {
     "./last.sh\ndate": "last.sh",
     "./piped.sh": "(piped.sh, line 2)",
     "bash -c './program | tee log'": "./program",
+    "find . -name boom.py -exec python {} \\;": "ValueError",
+    "( cd /nowhere || exit 1; python ok.py ) | tee log": "`( cd /nowhere",
+    "a=1\nb=2\n( ./program )\nc=3\nd=4": "./program",
+    "a=1\necho a | ./program | read x\nb=2\nc=3": "./program",
+    "PYTHONPATH=a ./program\ndate": "./program",
+    "mkdir . && python ok.py\necho END": "`mkdir .`",
+    "{ python ok.py; } >nowhere/log\necho END": "line 2",
+    "date\nwhile read -r x; do\n python ok.py\ndone <nothing\necho END": "line 3",
+    'retry() { for i in 1 2; do "$@" && return; done; }\nretry ./program\ndate': "line 2",
+    "timeout 0.2 python monitor.py &\nwait": "exit code 124",
     "cd /nowhere && python ok.py\necho END": "`cd /nowhere`",
     "python missing.py\necho END": "exit code 2",
     "timeout 0.2 python monitor.py\necho END": "exit code 124",
@@ -134,6 +144,8 @@ HEALTHY = [
     "mkdir .\ngrep nothing ok.py\nyes | head -1\nnvidia-smi\nls nothing\nrm nothing\ndate",
     "module load cuda\nconda activate x\nsource nothing\ncd nowhere\npython ok.py",
     "which nothing\ndiff ok.py boom.py\n/bin/false\ntar xf nothing\npkill -x nothing\ndate",
+    "nvcc --version\npython -m pip show nothing\ndate",
+    "version=$(python -c 'import nothing' 2>/dev/null)\ndate",
     "python many.py | head -1\ndate",
     "[ -e nothing ] && python boom.py\ndate",
     "grep nothing ok.py\npython ok.py | cat",
@@ -160,6 +172,13 @@ HEALTHY_IN_BASH = [
     "set -o pipefail\nif python boom.py | tee log; then :; fi",
     'run() { "$@"; }\nrun mkdir .\ndate',
     "( set -e; ./program; echo not reached )\nrc=$?",
+    'retry() { for i in 1 2; do "$@" && return 0; done; return 1; }\nretry python tries.py',
+    "timeout -s INT 1 python monitor.py &\nwhile kill -0 $! 2>&-; do sleep 0.1; done",
+    MONITOR.replace(" &", " | tee log &") + "pkill -P $$\nsleep 0.5",
+    "python ok.py | grep nothing | cat &\npython ok.py | tee /nowhere/log &\nwait",
+    "false\n{ python ok.py; } >log\nfalse\nif false; then\n./program\nfi >log\ndate",
+    MONITOR.replace(" &", " | tee log &") + "kill %1\nwait",
+    "! python ok.py\nwhile read -r x; do ./program; done </dev/null\ndate",
     "./program &\nwait -n || echo failed",
     "CMD='python boom.py || true'\neval \"$CMD\"\ndate",
     'eval "$(echo false)"\ndate',
@@ -195,3 +214,9 @@ def test_a_failure_that_bash_deals_with_or_expects_is_none(tmp_path, script):
 @pytest.mark.parametrize("script", HEALTHY)
 def test_a_failure_that_dash_deals_with_or_expects_is_none(tmp_path, script):
     assert failure(tmp_path, script, "dash") is None
+
+
+def test_a_training_script_whose_failure_is_let_pass_passes_with_a_warning(tmp_path):
+    evidence = Probed(tmp_path).run('python boom.py\necho "exit code $?"').evidence
+    assert evidence["failure"] is None
+    assert "`python boom.py` (job.sh, line 2) failed" in evidence["warnings"][0]

@@ -46,6 +46,11 @@ SCRIPTS = [
     "python -c 'import os, pickle, sys; print(pickle.loads(pickle.dumps(sys.exit)) is sys.exit)'",
     "exec 9>lock\nflock 9\nls /proc/self/fd",
     "readonly file=a pid=b status=c site=d flags=e\ntrue &\nwait\nkill -l 9\necho $file",
+    "true | cat &\nsleep 0.3\nfalse | cat &\nwait\necho $?\ntrue | (exit 3) &\nwait $!\necho $?",
+    "P=$(which python)\nPYTHONPATH=a $P -c 'import sys; print(sys.path[1])'\ntype -t $P",
+    "P=$(which python)\nPYTHONPATH=a $P -c 'import os; print(os.getpid())' >pid &\nwait\n"
+    "[ $! = $(cat pid) ]",
+    "set -eE\ntrap 'echo err' ERR\nPYTHONPATH=a ./program\necho no",
     "exec 2>&-\necho a\nfalse\necho b",
     "echo $# $1\nshift\necho $# $1\nf() { echo ${FUNCNAME[*]} $LINENO; caller; }\nf",
 ]

@@ -19,6 +19,8 @@ ENDINGS = {
     "python": ("python3 boom.py >log 2>&1\necho END", r"`python3 boom.py.*line 2.*ValueError"),
     "piped": ("srun python3 boom.py 2>&1 | tee log", r"step `srun python3 boom.py.*line 2"),
     "in-a-step": ("srun bash -c 'python3 boom.py; echo END'", "python3 boom.py"),
+    "no-export": ("srun --export=PATH bash -c 'python3 boom.py | tee log'", "python3 boom.py"),
+    "exported": ("cd /; srun --export=ALL,PYTHONPATH=$OLDPWD python3 -m train", None),
     "no-step": ("srun -N3 true\necho END", "`srun -N3 true`"),
     "bad-option": ("srun --no-such-option true\necho END", "no-such-option"),
     "terminated": ("srun sh -c 'kill $$' >log 2>&1\necho END", "SIGTERM"),

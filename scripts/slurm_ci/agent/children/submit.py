@@ -34,7 +34,7 @@ def main(argv: List[str], env: Dict[str, str], settings: Dict[str, str]) -> None
         if spec.get("leave_children"):
             name = given.value("job-name") or "".join(given.rest[:1]) or "wrap"
         else:
-            name, words = _supervised(attempt, spec, given, withheld, env)
+            name, words = _supervised(attempt, spec, given, withheld, env, settings["script"])
             argv = [argv[0], *words]
         for cluster in (given.value("clusters") or "").split(","):
             queued.note_cluster(attempt.run, cluster)
@@ -111,9 +111,12 @@ def _supervised(
     given: Arguments,
     withheld: Dict[str, str],
     env: Dict[str, str],
+    parent: str,
 ) -> Tuple[str, List[str]]:
-    """The child's name, and the arguments that submit it."""
+    """The child's name, and the arguments that submit it. `parent` is the submitting script."""
     origin, text = _script(given, env)
+    if origin == attempt.script or layout.within(attempt.children, origin):  # As by `sbatch $0`.
+        origin = parent
     if text is None or not text.startswith("#!"):  # Let sbatch say what is wrong.
         return "", [*(word for each in given.options for word in each.words), *given.rest]
     asked = Arguments([*arguments.directives(text).options, *given.options], [])

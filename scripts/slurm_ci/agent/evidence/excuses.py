@@ -13,7 +13,7 @@ from slurm_ci.agent.shell.flow import Flow
 
 _KILLERS = ("kill", "pkill", "killall", "scancel")
 _INTERRUPTED = ("KeyboardInterrupt", "SignalException")
-_BROKEN_PIPE, _KILLED = 141, 137
+_TIMED_OUT, _KILLED, _BROKEN_PIPE = 124, 137, 141
 _TERMINATED = (129, 130, 143)
 
 
@@ -21,6 +21,8 @@ class Excuses:
     def __init__(self, recorded: Records, found: Sources) -> None:
         self._records = recorded
         self._sources = found
+        self.tolerated: List[Failure] = []
+        """Scripts and launchers that never succeeded, and that the job's script let pass."""
         self._kills = [record.value.split() for record in recorded.of_shell("killed")]
         self._kills += [["%", "-9"] for _ in recorded.of_program("scancel")]
 
@@ -33,9 +35,12 @@ class Excuses:
             return True
         if not site.source.own and not programs.is_launch(site.script, site.node):
             return True
-        if _evaluates_a_guard(site):
+        if _evaluates_a_guard(site) or _is_a_quiet_question(site):
             return True
         flow = self._follow(failure.site, failure.place, failure.watched)
+        launch = site.node.kind == "command" and programs.is_launch(site.script, site.node)
+        if flow.handled and launch and failure.status and not self._recovered(failure):
+            self.tolerated.append(failure)
         if flow.handled or (flow.retried and self._recovered(failure)):
             return True
         if flow.background:
@@ -137,6 +142,8 @@ class Excuses:
             script = failure.site.script
             later = [node for node in script.commands if node.start > failure.site.node.start]
             return failure.watched or not any(node.words == ["wait"] for node in later)
+        if not waits and failure.site.node.words[:1] == ["timeout"]:  # A monitor with a bound.
+            return failure.status == _TIMED_OUT or failure.error.startswith(_INTERRUPTED)
         for record in waits:
             site = self._sources.of_command(record.place, record.command)
             if site and self._follow(site, record.place, True, _waits_for_one(site)).handled:
@@ -156,6 +163,13 @@ def _lost_its_reader(failure: Failure) -> bool:
     piped = bool(failure.site.node.later())
     raised = failure.error.startswith("BrokenPipeError") or failure.status == 120
     return failure.status == _BROKEN_PIPE or (piped and raised)
+
+
+def _is_a_quiet_question(site: Site) -> bool:
+    """As in `version=$(python -c ... 2>/dev/null)`."""
+    substituted = any(node.kind == "substitution" for node in site.node.ancestors())
+    silenced = re.search(r"2>\s*/dev/null", site.script.source(site.node))
+    return substituted and bool(silenced) and "-c" in site.node.words
 
 
 def _waits_for_one(site: Site) -> bool:

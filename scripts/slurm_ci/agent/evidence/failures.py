@@ -1,6 +1,7 @@
 """Gather what failed in a job, from its shells and from its Python and srun processes."""
 
 import os
+import re
 from collections import Counter
 from typing import Any, Dict, Iterator, List, NamedTuple, Optional, Tuple
 
@@ -9,6 +10,8 @@ from slurm_ci.agent.evidence.records import Place, Records, ShellRecord
 from slurm_ci.agent.evidence.sources import Site, Sources
 from slurm_ci.agent.shell import flow, programs
 from slurm_ci.agent.shell.syntax import Node, Script
+
+_REDIRECTED_BLOCK = re.compile(r"(\}|\bdone|\bfi)\s*\d*[<>&][^\n]*\Z")
 
 
 class Failure(NamedTuple):
@@ -43,6 +46,8 @@ class ShellFailures:
             if record.kind in ("failed", "entered", "started") and any(record.statuses):
                 self._seen += self._of_record(record)
         for record in ordered:
+            if record.kind == "skipped":
+                self._seen += self._block_that_never_began(record)
             if record.kind in ("waited", "abandoned") and any(record.statuses):
                 self._seen += self._of_job(record.value, record.statuses[0])
         return self._seen
@@ -72,6 +77,25 @@ class ShellFailures:
             if status
         ]
         return [failure for failure in failures if failure]
+
+    def _block_that_never_began(self, record: ShellRecord) -> List[Failure]:
+        """As `{ python x.py; } >missing/log`: a block between two commands that both ran."""
+        last = self._sources.of_command(record.place, record.command)
+        following = self._sources.of_command(record.next_place, record.next_command)
+        known = last or following
+        if known is None:
+            return []
+        script = known.script
+        chains = [node for node in last.node.ancestors() if node.kind == "chain"] if last else []
+        later = chains[0].later() if chains else script.root.children
+        firsts = (chain.children[0].children[0] for chain in later)
+        block = next((node for node in firsts if node.kind != "function"), None)
+        if block is None or not _REDIRECTED_BLOCK.search(script.source(block)):
+            return []
+        began = following and block.holds(following.node)
+        if began or block.kind == "command" or not programs.has_work(script, block):
+            return []
+        return [Failure(Site(known.source, block), record.place or record.next_place, 1)]
 
     def _subshell(self, entered: ShellRecord, before: Optional[Site]) -> Optional[Site]:
         """The part of a pipeline that a subshell ran."""
@@ -170,7 +194,8 @@ class ShellFailures:
         if job is None:
             return []
         failure = self._blame(job[0], job[1], status)
-        if failure is None and job[0].node.parent:  # With pipefail, any part may be the one.
+        pipefail = "P" in job[1][-1].options
+        if failure is None and pipefail and job[0].node.parent:  # Any part may be the one.
             parts = [Site(job[0].source, part) for part in job[0].node.parent.children[:-1]]
             failure = next(filter(None, (self._blame(p, job[1], status) for p in parts)), None)
         return [failure._replace(pid=pid)] if failure else []
@@ -186,6 +211,8 @@ def background_job(recorded: Records, found: Sources, pid: str) -> Optional[Tupl
             )
         elif record.value == pid and record.kind == "started":
             site, place = found.of_command(record.place, record.command), record.place
+            if site and site.node.later():  # `$!` names each part of a pipeline in turn.
+                return None
         else:
             continue
         for node in site.node.ancestors() if site else ():
@@ -228,7 +255,9 @@ def _of_last(site: Site, place: Place, status: int, node: Node) -> Optional[Fail
             return None
         before = parts[: parts.index(work[0])]
         if all(part in commands and programs.is_preparation(script, part) for part in before):
-            return Failure(site, place, status, cause=Site(site.source, work[0]))
+            left_early = any(each.words[:1] in (["exit"], ["return"]) for each in node.commands())
+            cause = None if left_early else Site(site.source, work[0])
+            return Failure(site, place, status, cause=cause)
         return None
     return None
 
@@ -269,7 +298,7 @@ def _nearest_shell(parents: List[List[str]]) -> Optional[List[str]]:
         program = os.path.basename(argv[0]) if argv else ""
         if program in programs.SHELLS:
             return argv
-        if program not in programs.PREFIXES:
+        if program not in (*programs.PREFIXES, "find"):
             return None
     return None
 

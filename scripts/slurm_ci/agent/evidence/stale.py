@@ -68,20 +68,23 @@ def _patch(
         return _entry(root, home)
     place = records.place(copy.get("caller", ""))
     for command in _changes_of_folder(script):
-        if place and place[0].folders and layout.within(root, place[0].folders[-1]):
-            below = os.path.relpath(place[0].folders[-1], root)
+        folder = os.path.realpath(place[0].folders[-1]) if place and place[0].folders else "/"
+        if layout.within(os.path.realpath(root), folder):
+            below = os.path.relpath(folder, os.path.realpath(root))
             return _entry(command, f"cd {home}" + ("" if below == "." else "/" + below))
     for word in (word for node in script.commands for word in node.words):
         if word.strip("\"'").endswith("/" + os.path.basename(copy["used"])):
             return _entry(word, home + copy["used"][len(root) :])
+    if re.search(r"\bPYTHONPATH=", script.text):
+        return _entry("PYTHONPATH=", f"PYTHONPATH={home}:")
     work = [node for node in script.commands if programs.is_work(script, node)]
     first = script.source(work[0]).partition("\n")[0].rstrip(" \\") if work else ""
-    return _entry(first, f"PYTHONPATH={home}:${{PYTHONPATH-}} {first}")
+    return _entry(first, f"PYTHONPATH={home}${{PYTHONPATH:+:$PYTHONPATH}} {first}")
 
 
 def _changes_of_folder(script: Script) -> List[str]:
     nodes = [node for node in script.commands if node.words[:1] in (["cd"], ["pushd"])]
-    return [script.source(node) for node in reversed(nodes) if "$" in script.source(node)]
+    return [script.source(node) for node in reversed(nodes) if node.words[1:]]
 
 
 def _entry(find: str, replace: str) -> str:

@@ -38,6 +38,7 @@ def summarise(
     first = next((failure for failure in failed if not excuses.excuses(failure)), None)
     return {
         "failure": describe(first) if first else None,
+        "warnings": [f"{describe(f)}, which the script let pass" for f in excuses.tolerated[:1]],
         "step": steps[0] if steps else None,
         "kills": kills,
         "stale": stale.explain(attempt, spec, recorded, found),

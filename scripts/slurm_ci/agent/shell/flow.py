@@ -29,7 +29,7 @@ class Flow:
         """`set -e` is ending the shell, or the subshell, without running its other commands."""
         self.background: Optional[Node] = None
         self.retried = False
-        """It is followed by `&& break`, so a later try may still succeed."""
+        """In a loop, `&& break` or the like follows it, so a later try may still succeed."""
         self._in_pipestatus = True
         self._cut_short = False
         self._exited = False
@@ -86,7 +86,8 @@ class Flow:
             self.handled |= _program(script, fallback) in ("true", ":")
         elif self.visible:
             following = [_program(script, pipeline) for pipeline in later]
-            self.retried |= "break" in following
+            in_loop = any(each.kind == "loop" for each in chain.ancestors())
+            self.retried |= in_loop and bool({"break", "return", "exit"} & set(following))
             self._cut_short = True
             if following[0] in _SETS_A_FLAG:
                 self._guard()

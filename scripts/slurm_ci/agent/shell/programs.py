@@ -60,6 +60,8 @@ def words(script: Script, command: Node) -> List[str]:
             rest[:1] = value
         elif name in PREFIXES and not (name == "command" and rest[1:2] in (["-v"], ["-V"])):
             rest = _after_options(rest[1:], PREFIXES[name].split())[name in _WITH_AN_OPERAND :]
+        elif name == "find" and "-exec" in rest:
+            rest = [w for w in rest[rest.index("-exec") + 1 :] if unquote(w) not in (";", "+")]
         elif name in ("conda", "mamba", "micromamba") and rest[1:2] == ["run"]:
             rest = _after_options(rest[2:], ["-n", "--name", "-p", "--prefix", "--cwd"])
         else:
@@ -126,6 +128,8 @@ def is_work(script: Script, command: Node, depth: int = 0) -> bool:
         # What `eval "$(conda shell.bash hook)"` runs is the output of a tool, and no work.
         generated = text.startswith(("$(", "`"))
         return not generated and has_work(inner, inner.root, depth + 1)
+    if _only_informs(argv):
+        return False
     if program in LAUNCHERS or program in _OTHER_WORK or program in SHELLS or PYTHON.match(program):
         return True
     if "/" in argv[0] and not argv[0].startswith(("/", "$")):
@@ -135,6 +139,15 @@ def is_work(script: Script, command: Node, depth: int = 0) -> bool:
     system = ("/usr/bin", "/bin", "/usr/sbin", "/sbin")
     on_path = "/" not in argv[0] or os.path.dirname(argv[0]) in system
     return not (on_path and any(os.path.isfile(f"{folder}/{program}") for folder in system))
+
+
+def _only_informs(argv: List[str]) -> bool:
+    """As `nvcc --version` and `pip list` do."""
+    return bool(
+        re.match(
+            r"\S+ (--version|-V|--help)\Z|(\S+ -m |uv )?pip3? (show|list|freeze)\b", " ".join(argv)
+        )
+    )
 
 
 def has_work(script: Script, node: Node, depth: int = 0) -> bool:
