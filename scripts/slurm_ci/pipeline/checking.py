@@ -123,7 +123,7 @@ class Checker:
         self._run("golden", lambda: self._golden(first, views))
 
     def _junit(self, evidence: AttemptEvidence) -> None:
-        artifacts = self._context.out / "artifacts" / evidence.job
+        artifacts = self._context.tests_folder(evidence.job)
         if artifacts.is_dir() and not evidence.blueprint.job.allow_step_failures:
             from slurm_ci.checks import junit
 

@@ -64,7 +64,8 @@ def _pythons(folder: str) -> List[int]:
         with contextlib.suppress(OSError):
             program = os.path.basename(os.readlink(f"/proc/{pid}/exe"))
             environ = processes.read(pid, "environ").split(b"\0")
-            ours = b"\0-I\0-S\0" in processes.read(pid, "cmdline")
+            words = processes.read(pid, "cmdline").split(b"\0")
+            ours = words[1:3] == [b"-I", b"-S"] or words[1:2] == [b"-IS"]
             if "python" in program and not ours and all(item in environ for item in wanted):
                 found.append(pid)
     return found
