@@ -11,7 +11,10 @@ OUT = Path("slurm-ci-results")
 Config = Annotated[Path, Option("--config", metavar="FILE", help="The config file.")]
 Out = Annotated[Path, Option("--out", metavar="DIR", help="Where results go.")]
 Name = Annotated[str, Option("--name", help="Keeps two pipelines of one repository apart.")]
-Job = Annotated[str, Option("--job", metavar="REGEX", help="Only these jobs, and what they need.")]
+Job = Annotated[
+    str,
+    Option("--job", metavar="REGEX", help="Only the jobs whose names match, and what they need."),
+]
 Level = Annotated[str, Option("--level", metavar="L", help="Only the jobs of these levels.")]
 Sandbox = Annotated[bool, Option("--sandbox", help="Use a local Slurm instead of the cluster.")]
 Detach = Annotated[bool, Option("--detach", help="Submit and leave; `collect` continues the run.")]

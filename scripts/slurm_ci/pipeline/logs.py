@@ -1,6 +1,5 @@
 """Bring logs and marks back as they appear: no byte lost or repeated, in bounded memory."""
 
-import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -40,9 +39,8 @@ class Follower:
         masker: Masker,
         show: Callable[[bytes], None] | None,
         on_mark: Callable[[Mark], None],
-        whole_lines: bool = False,
         *,
-        limit: int = sys.maxsize,
+        limit: int,
         readers: Sequence[joblog.Reader] = (),
         label: Callable[[str], str] = lambda _: "",
     ) -> None:
@@ -52,7 +50,6 @@ class Follower:
         self._path = path
         self._masker = masker
         self._show = show
-        self._whole_lines = whole_lines
         self._limit = limit
         self._readers = (self.signs, *readers)
         self._label = label
@@ -69,7 +66,7 @@ class Follower:
         self._read(lines)
         masked, source.masked_rest = source.masked_rest + source.masking.feed(data), b""
         # Files that are written side by side must not cut into each other's lines.
-        if self._whole_lines or source.label:
+        if source.label:
             masked, source.masked_rest = _whole_lines(masked, (b"\n",))
         self._write(source, masked)
 
@@ -77,7 +74,7 @@ class Follower:
         for source in self._sources.values():
             self._read(source.true_rest and source.true_rest + b"\n")
             self._write(source, source.masked_rest + source.masking.end(cut_short=True))
-            if self._unfinished is source and (self._whole_lines or source.label):
+            if self._unfinished is source and source.label:
                 self._write(source, b"\n")
             source.true_rest = source.masked_rest = b""
 

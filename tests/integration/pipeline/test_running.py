@@ -199,8 +199,9 @@ def test_pending_reasons_and_logs_show_while_the_job_lives(project):
 
 def test_separate_stages_continue_one_run(project):
     project.configure({"a": {"run": "echo one"}, "b": {"needs": "a", "run": "echo two; exit 4"}})
-    for stage in ("connect", "transfer", "build", "submit", "submit", "monitor", "validate"):
+    for stage in ("connect", "transfer", "build", "submit", "submit", "monitor"):
         assert project.call(stage).status == 0
+    assert project.call("validate").status == 1
     ran = project.call("report")
     assert (ran.status, ran.verdicts) == (1, {"a": "passed", "b": "failed"})
     assert [len(job["slurm_ids"]) for job in ran.jobs.values()] == [1, 1]
