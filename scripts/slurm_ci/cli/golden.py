@@ -49,6 +49,12 @@ def check(
     ] = False,
     rtol: Rtol = None,
     atol: Atol = None,
+    same_hardware: Annotated[
+        bool,
+        typer.Option(
+            "--same-hardware", help="The run had the hardware on which the noise was measured."
+        ),
+    ] = False,
     format_: FormatName = "auto",
     regex: Regex = None,
     step_key: StepKey = None,
@@ -72,7 +78,14 @@ def check(
         raise typer.Exit(1)
     values = files.load(golden, str(golden))
     try:
-        comparisons = judge.compare_all(settings, values, run, str(golden), for_curves=for_curves)
+        comparisons = judge.compare_all(
+            settings,
+            values,
+            run,
+            str(golden),
+            hardware=values.hardware if same_hardware else None,
+            for_curves=for_curves,
+        )
     except Unreadable as error:
         print(f"FAILED  {error}")
         raise typer.Exit(1) from None
@@ -81,6 +94,8 @@ def check(
             print(f"FAILED  {problem}")
         if not comparison.problems:
             print(f"passed  {comparison.account}")
+    if not same_hardware and any("other hardware" in r for c in comparisons for r in c.remarks):
+        print("If the hardware was the same, say so with --same-hardware.")
     if any(comparison.problems for comparison in comparisons):
         if all(comparison.acceptable for comparison in comparisons):
             print(f"To accept this run: {accept}")
@@ -99,7 +114,7 @@ def update(
     from slurm_ci.agent.files import write
     from slurm_ci.checks.golden import files
     from slurm_ci.checks.golden.limits import describe
-    from slurm_ci.checks.golden.update import build
+    from slurm_ci.checks.golden.update import build, left_out
     from slurm_ci.checks.metrics import sources, steps
     from slurm_ci.checks.metrics.options import Options
     from slurm_ci.checks.metrics.series import Unreadable
@@ -124,6 +139,8 @@ def update(
     for name, reference in sorted(fresh.metrics.items()):
         remark = steps.remark(runs[0][1], name, settled[0][1])
         print(f"  {name}: {describe(name, reference)}" + (f"; {remark}" if remark else ""))
+    if others := left_out(runs[0][1], fresh):
+        print(f"  {others}")
 
 
 def _settings(

@@ -210,6 +210,7 @@ def test_the_candidate_is_stable_and_leaves_out_clocks(job):
     text = accept(job, metrics).text
     assert json.loads(text) == {
         "version": 2,
+        "hardware": "the CPUs of lab",
         "metrics": {
             "a": {"kind": "curve", "values": {"1": 1}},
             "z": {"kind": "curve", "values": {"2": 1.23456789, "10": 1e-7 / 3}},

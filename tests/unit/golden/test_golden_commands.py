@@ -107,6 +107,15 @@ def test_tolerances_come_from_the_spread_of_runs(golden, tmp_path):
     assert kept["loss"]["noise"] == metrics["loss"]["noise"]
 
 
+def test_the_command_is_told_when_the_hardware_was_the_same(golden, tmp_path):
+    first = write_run(tmp_path / "a.jsonl", loss=falling())
+    write_run(tmp_path / "b.jsonl", loss={step: loss * 1.004 for step, loss in falling().items()})
+    golden("update", "g.json", first, first, first)
+    status, output = golden("check", "g.json", "b.jsonl")
+    assert (status, "say so with --same-hardware" in output) == (0, True)
+    assert golden("check", "g.json", "b.jsonl", "--same-hardware")[0] == 1
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

@@ -103,7 +103,7 @@ def test_a_job_that_repeats_exactly_says_so_and_is_held_to_it(repository):
 @pytest.mark.parametrize(
     ("factor", "gpu", "sign"),
     [
-        (lambda step: 1.003, "", "its first value differs"),
+        (lambda step: 1 + 0.003 * math.sin(2 * step), "", "its first value differs"),
         (lambda step: 1 + min(1e-8 * 1.2**step, 0.004), "", "differ in their last digits"),
         (lambda step: 1 + (step > 30) * 0.003, "GB200", "golden was recorded on H100"),
         (lambda step: 1 + 3e-5 * step, "H100", "its first value differs"),
@@ -117,15 +117,16 @@ def test_other_hardware_is_judged_by_the_defaults(repository, factor, gpu, sign)
     assert repository.check(worse, gpu=gpu).verdict == "failed"
 
 
-def test_on_the_same_gpu_a_wrong_first_value_is_not_blamed_on_hardware(repository):
-    repository.record(*[{"loss": CURVE}] * 3, gpu="H100")
-    assert repository.check(times(lambda step: 1.003), gpu="H100").verdict == "failed"
+@pytest.mark.parametrize("gpu", ["H100", ""])
+def test_on_the_same_hardware_a_bias_from_the_first_value_on_fails(repository, gpu):
+    repository.record(*[{"loss": CURVE}] * 3, gpu=gpu)
+    assert repository.check(times(lambda step: 1.003), gpu=gpu).verdict == "failed"
 
 
 def test_gb200_passes_against_an_h100_that_repeats_exactly(repository):
     h100, gb200 = (public(f"golden2026_gpt_resume_{g}.json").read_text() for g in ("h100", "gb200"))
     assert "repeat exactly" in repository.record(h100, h100, h100, format="golden").reason
-    assert repository.check(gb200, format="golden").verdict == "passed"
+    assert repository.check(gb200, gpu="GB200", format="golden").verdict == "passed"
 
 
 @pytest.mark.parametrize("sigma", [1e-4, 1e-3, 0.02])
@@ -229,9 +230,57 @@ def test_steps_that_start_again_with_each_epoch_all_count(repository, regex):
 
 def test_a_later_value_for_a_step_hides_no_nan(repository):
     regex = r"Epoch (?P<step>\d+) .* Loss (?P<loss>\S+)"
-    assert "36 of its values were replaced" in repository.record(epochs(), regex=regex).reason
+    assert "36 of its values share a step" in repository.record(epochs(), regex=regex).reason
     log = epochs().replace(f"{CURVE[12]:.4f}", "nan")
     assert "nan at step 1" in repository.check(log, regex=regex).reason
+
+
+def test_values_that_share_their_steps_all_count_in_any_order(repository):
+    def log(factor, seed):
+        lines = [(step + rank / 9, rank, step) for step in STEPS for rank in (0, 1)]
+        chance = random.Random(seed)
+        lines.sort(key=lambda line: line[0] + chance.uniform(0, 2) * bool(seed))
+        return "".join(f"{s} {CURVE[s] * (factor if r else 1.1)}\n" for _, r, s in lines)
+
+    regex = r"(?P<step>\d+) (?P<loss>\S+)"
+    repository.record(log(1, 0), regex=regex)
+    assert all(
+        "100 steps equal" in repository.check(log(1, s), regex=regex).reason for s in range(9)
+    )
+    assert repository.check(log(1.05, 0), regex=regex).verdict == "failed"
+
+
+@pytest.mark.parametrize(
+    ("name", "step", "value", "verdict"),
+    [
+        ("accuracy", 50, 0.8, "passed"),
+        ("accuracy", 50, 0, "failed"),
+        ("accuracy", 100, 0.8, "failed"),
+        ("ppl", 50, 9, "failed"),
+        ("grad_norm", 100, 3, "passed"),
+    ],
+)
+def test_what_may_be_an_outlier(repository, name, step, value, verdict):
+    flat = dict.fromkeys(STEPS, 0.9)
+    repository.record({name: flat})
+    assert repository.check({name: flat | {step: value}}).verdict == verdict
+
+
+def test_a_loss_that_turns_null_for_good_is_nan_and_one_that_is_often_null_is_not(repository):
+    repository.record({"loss": falling(range(10, 101, 10))})
+    longer = falling(range(1, 210))
+    turned = longer | dict.fromkeys(range(150, 210))
+    assert "nan at step 150" in repository.check({"loss": turned}).reason
+    sparse = {step: None if step % 10 else value for step, value in longer.items()}
+    assert repository.check({"loss": sparse}).verdict == "passed"
+
+
+def test_readings_of_clocks_and_hardware_are_left_out_aloud(repository):
+    names = ["gb_free", "gpu_temp", "gpu_util", "train_wall"]
+    result = repository.record(dict.fromkeys([*names, "time_loss", "ips"], CURVE))
+    assert result.reason.endswith(f"left out, unless you name them: {', '.join(names)}")
+    kinds = {name: metric["kind"] for name, metric in repository.metrics.items()}
+    assert kinds == {"ips": "throughput", "time_loss": "curve"}
 
 
 def test_a_job_that_started_again_from_scratch_is_one_run(repository):

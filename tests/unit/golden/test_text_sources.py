@@ -160,6 +160,11 @@ def test_a_users_regex(read, regex, log):
         (r"(?P<step>\d+),(?P<x>\d+)", "1,400", 400),
         (r"(?P<x>[\d,]+) tok", "loss 2.5, 12,400 tok", 12400),
         (r"(?P<x>\S+) tok", "1,212,400 tok", 1212400),
+        (r"/s (?P<tps>[\d.]+)", "tok/s 12,400", 12400),
+        (r"/s (?P<tps>[\d.]+)", "tok/s 12 400", 12400),
+        (r"/s (?P<tps>[\d.]+)", "tok/s 1_000.5", 1000.5),
+        (r"x (?P<x>[\d.]+)", "x 12 400", 12),
+        (r"x:(?P<x>[\d.]+)", "10:05 x:2.5 ms 3", 2.5),
         (r"(?P<x>\S+) tok", "12,400.5 tok", 12400.5),
         (r"(?P<tokens_per_second>\S+) tok", "12,400 tok", 12400),
     ],
@@ -237,6 +242,10 @@ def test_a_folder_of_ranks_and_restarts(tmp_path):
         ("job.log", "\n iteration 1/ 2 | lm loss: 1.0E |\n", {}, "line 2: lm loss is '1.0E'"),
         ("job.log", "loss tensor(2.)\n", {"regex": r"loss (?P<loss>\S+)"}, "line 1: the regex"),
         ("job.log", "x 12,400", {"regex": r"x (?P<x>\d+)"}, "took '12' for x, out of '12,400'"),
+        *(
+            ("job.log", f"x {text}", {"regex": r"x (?P<x>[\d.]+)"}, f"out of .{text}")
+            for text in ("1:05", "1m5s", "1h 5m", "1,24,000", "12'400", "1.5D-03")
+        ),
         ("job.log", "x 2,5", {"regex": r"x (?P<x>[\d.]+)"}, "took '2' for x, out of '2,5'"),
         ("job.log", "x 2,500", {"regex": r"x (?P<x>\S+)"}, "separator or a decimal comma"),
         ("job.log", "x 950\nx 1.2k", {"regex": r"x (?P<x>[\d.]+)"}, "line 2: .* unit changes"),

@@ -211,6 +211,8 @@ def _curve(result: Comparison, precision: Precision) -> None:
         result.wrong.append(
             f"too far off even for an outlier at {describe(max(far, key=severity))}"
         )
+    elif outside[-1:] == [max(expected)] and not limits.last_may_be_outlier:
+        result.wrong.append(f"ends more than {limits} off, at {describe(outside[-1])}")
     elif differing:
         result.summary = (
             f"{len(gaps) - len(outside)} of {len(gaps)} steps within {limits}; "

@@ -46,8 +46,8 @@ class Reference:
 @dataclass(frozen=True)
 class GoldenFile:
     metrics: dict[str, Reference] = field(default_factory=dict)
-    gpu: str = ""
-    """The type on which the values were recorded, if that is known."""
+    hardware: str = ""
+    """What the values were recorded on, if that is known."""
 
     def as_run(self) -> Run:
         """The values, to stand in for a run's."""
@@ -82,8 +82,8 @@ class GoldenFile:
                 },
             }
             metrics[name] = {key: value for key, value in entry.items() if value is not None}
-        gpu = {"gpu": self.gpu} if self.gpu else {}
-        return json.dumps({"version": VERSION, **gpu, "metrics": metrics}, indent=2) + "\n"
+        hardware = {"hardware": self.hardware} if self.hardware else {}
+        return json.dumps({"version": VERSION, **hardware, "metrics": metrics}, indent=2) + "\n"
 
 
 def load(path: Path, name: str) -> GoldenFile:
@@ -106,7 +106,7 @@ def parse(document: Any, name: str) -> GoldenFile:
     metrics = _object(document.get("metrics"), name, "metrics").items()
     return GoldenFile(
         {key: _ours(entry, f"{name}: {key}", version == 1) for key, entry in metrics},
-        str(document.get("gpu") or ""),
+        str(document.get("hardware") or ""),
     )
 
 

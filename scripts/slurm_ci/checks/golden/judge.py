@@ -9,7 +9,7 @@ from slurm_ci.checks.golden import curves, divergence, files, noise
 from slurm_ci.checks.golden.compare import Comparison, align, compare, listing
 from slurm_ci.checks.golden.files import GoldenFile
 from slurm_ci.checks.golden.limits import describe, is_lone_timing, kind_of, percent
-from slurm_ci.checks.golden.update import build
+from slurm_ci.checks.golden.update import build, left_out
 from slurm_ci.checks.metrics import sources, steps
 from slurm_ci.checks.metrics.names import is_learning_rate, is_loss
 from slurm_ci.checks.metrics.options import Options
@@ -34,7 +34,7 @@ class Candidate:
     def masked(self, mask: Callable[[str], str]) -> str:
         """Only names can hold a secret. Digits that happen to spell one must stay as they are."""
         metrics = {mask(name): metric for name, metric in self.golden.metrics.items()}
-        return GoldenFile(metrics, mask(self.golden.gpu)).text()
+        return GoldenFile(metrics, mask(self.golden.hardware)).text()
 
 
 @dataclass(frozen=True)
@@ -57,12 +57,12 @@ def compare_all(
     run: Run,
     name: str,
     *,
-    gpu: str | None = None,
+    hardware: str | None = None,
     for_curves: Rule | None = None,
 ) -> list[Comparison]:
     """Raises Unreadable unless there is something to compare. `name` is the golden file's.
 
-    `gpu` is the type that the run had, if that is known. `for_curves` is the tolerance of each
+    `hardware` is what the run had, if that is known. `for_curves` is the tolerance of each
     curve that has none in `settings`.
     """
     rules = dict(settings.metrics or dict.fromkeys(golden.metrics, Rule()))
@@ -75,7 +75,7 @@ def compare_all(
         if for_curves and is_curve and (rule.exact, rule.rtol, rule.atol) == (None, None, None):
             rules[metric] = rule.model_copy(update=for_curves.model_dump(exclude_none=True))
     settled = steps.settled(run)
-    lead, unlike = _other_hardware(golden, settled, gpu)
+    lead, unlike = _other_hardware(golden, settled, hardware)
     exact = bool(settings.deterministic)
     comparisons = [
         compare(metric, rule, golden.metrics[metric], settled, exact, alike=not unlike)
@@ -94,17 +94,17 @@ def compare_all(
     )
 
 
-def _other_hardware(golden: GoldenFile, run: Run, gpu: str | None) -> tuple[str, str]:
+def _other_hardware(golden: GoldenFile, run: Run, hardware: str | None) -> tuple[str, str]:
     """The loss that tells, and any sign that the measured noise does not hold for this run."""
     measured = {name: metric for name, metric in golden.metrics.items() if metric.noise}
     losses = [name for name in measured if is_loss(name) and name in run]
     lead = max(losses, key=lambda name: len(measured[name].values), default="")
-    if gpu is not None and golden.gpu and gpu != golden.gpu:
-        return lead, f"golden was recorded on {golden.gpu}"
+    if hardware is not None and golden.hardware and hardware != golden.hardware:
+        return lead, f"golden was recorded on {golden.hardware}"
     if not lead or not (its_noise := measured[lead].noise):
         return lead, ""
-    same_gpu = bool(gpu) and gpu == golden.gpu
-    return lead, noise.other_arithmetic(its_noise, *align(measured[lead], run[lead]), same_gpu)
+    same = hardware == golden.hardware
+    return lead, noise.other_arithmetic(its_noise, *align(measured[lead], run[lead]), same)
 
 
 def _note_divergence(comparisons: Sequence[Comparison], run: Run) -> None:
@@ -159,14 +159,16 @@ def check(
     try:
         if problem:
             raise Unreadable(problem)
-        judged = [compare_all(settings, golden, run, path, gpu=evidence.gpu) for run in runs]
+        judged = [
+            compare_all(settings, golden, run, path, hardware=_hardware(evidence)) for run in runs
+        ]
     except Unreadable as error:
         return Outcome(_failed([str(error)], "" if update else advice), candidate)
     unacceptable = [each for each in judged if not all(c.acceptable for c in each)]
     if unacceptable:
         return Outcome(_result(unacceptable[0], path, ""), candidate)
     if update:
-        return Outcome(_recorded(judged, golden, path), candidate)
+        return Outcome(_recorded(judged, golden, path, runs[0]), candidate)
     return Outcome(_result(judged[0], path, "" if refusal else advice), candidate)
 
 
@@ -175,7 +177,7 @@ def hopeless(settings: Golden, evidence: Evidence) -> Hopeless | None:
     try:
         path, golden = _load(_paths(settings, evidence), evidence)
         run = sources.of_job(evidence, settings.source, Options.of(settings, unfinished=True))
-        comparisons = compare_all(settings, golden, run, path, gpu=evidence.gpu)
+        comparisons = compare_all(settings, golden, run, path, hardware=_hardware(evidence))
     except Unreadable:
         # A file may be half written, and a job with no golden file should finish and make one.
         # What is still unreadable at the end is reported by `check`.
@@ -194,6 +196,10 @@ def hopeless(settings: Golden, evidence: Evidence) -> Hopeless | None:
     advice = "if the change is intended, rerun with --update-golden" if lost.acceptable else ""
     result = _result(comparisons, path, advice)
     return Hopeless(result.reason, done, result)
+
+
+def _hardware(evidence: Evidence) -> str:
+    return evidence.gpu or f"the CPUs of {evidence.cluster or 'a login node or runner'}"
 
 
 def _paths(settings: Golden, evidence: Evidence) -> list[str]:
@@ -221,7 +227,7 @@ def _fresh(
         for number, run in enumerate(runs, 1)
     ]
     try:
-        return build(named, settings.metrics, previous, evidence.gpu), ""
+        return build(named, settings.metrics, previous, _hardware(evidence)), ""
     except Unreadable as error:
         return None, str(error)
 
@@ -255,11 +261,13 @@ def _result(comparisons: Sequence[Comparison], path: str, advice: str) -> CheckR
     return CheckResult(name=NAME, verdict=Verdict.PASSED, reason=reason, data=data)
 
 
-def _recorded(judged: Sequence[Sequence[Comparison]], golden: GoldenFile, path: str) -> CheckResult:
+def _recorded(
+    judged: Sequence[Sequence[Comparison]], golden: GoldenFile, path: str, run: Run
+) -> CheckResult:
     """`judged` has each run's comparisons with the file that they made together."""
     lead = max(judged[0], key=lambda c: (is_loss(c.metric), len(c.expected)))
     parts = [f"{lead.metric}: {describe(lead.metric, golden.metrics[lead.metric])}", *lead.remarks]
     if problems := [problem for each in judged for c in each for problem in c.problems]:
         parts.append(f"these very runs would not all pass, so loosen the tolerance ({problems[0]})")
-    reason = f"recorded for {path}: {'; '.join(parts)}"
+    reason = f"recorded for {path}: {'; '.join(filter(None, [*parts, left_out(run, golden)]))}"
     return CheckResult(name=NAME, verdict=Verdict.PASSED, reason=reason, data=_drawn(judged[0]))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from slurm_ci.checks.golden.files import Reference
 from slurm_ci.checks.golden.noise import WINDOW, smallest_scale
-from slurm_ci.checks.metrics.names import guess_kind, is_learning_rate, is_loss
+from slurm_ci.checks.metrics.names import guess_kind, is_learning_rate, is_loss, is_spiky
 from slurm_ci.checks.metrics.series import Unreadable
 from slurm_ci.config.golden import Kind, Rule
 
@@ -18,6 +18,8 @@ FEWEST_TIMINGS = 3
 _LEAST_IF_NOISY = 0.1
 _LEAST_IF_EXACT = 0.02
 _OUTLIER_MARGINS = 5
+_OUTLIER_RTOL = 0.5
+_SPIKE_RTOL = 10.0
 
 _APPLIES_TO = {
     "outliers": {Kind.CURVE},
@@ -39,6 +41,8 @@ class Limits:
     drift: float | None
     outliers: int
     outlier_rtol: float
+    last_may_be_outlier: bool
+    """Nothing that follows the last value shows that the run has recovered."""
     warmup: int
     peak: bool
     leak: float
@@ -99,9 +103,11 @@ def resolve(
     if outliers is None:
         too_short = smooth and not stated and count < WINDOW
         outliers = min(max(count // 100, 1), 50) if (rtol or atol) and not too_short else 0
-    outlier_rtol = 10.0
+    spiky = rule.outliers is not None or is_spiky(name)
     if smooth and rule.outliers is None:
         outlier_rtol = _OUTLIER_MARGINS * RTOL if stated else 0.0
+    else:
+        outlier_rtol = _SPIKE_RTOL if spiky or stated else _OUTLIER_RTOL
     return Limits(
         kind,
         rtol,
@@ -112,6 +118,7 @@ def resolve(
         # Most steps must match, or a short curve could never fail.
         outliers=min(outliers, max(count - 1, 0) // 2),
         outlier_rtol=outlier_rtol,
+        last_may_be_outlier=spiky or stated is not None,
         warmup=min(max(count // 5, 1), count - 1) if rule.warmup is None else rule.warmup,
         peak=rule.peak is not False,
         leak=LEAK if rule.leak is None else rule.leak,

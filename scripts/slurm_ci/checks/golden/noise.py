@@ -66,7 +66,7 @@ def _round_up(value: float) -> float:
 
 
 def other_arithmetic(
-    noise: Noise, expected: Mapping[int, float], actual: Mapping[int, float], same_gpu: bool
+    noise: Noise, expected: Mapping[int, float], actual: Mapping[int, float], same_hardware: bool
 ) -> str:
     """What shows that a run does not compute as the measured ones did, if anything does.
 
@@ -79,19 +79,24 @@ def other_arithmetic(
     ]
     gaps = [deviation(actual[step], expected[step], scale) for step in steps]
     usual = max(_FLOAT32, noise.safety * noise.step if noise.first else 0)
-    if gaps and usual < gaps[0] <= (_BFLOAT16 if same_gpu else math.inf):
-        return "its first value differs"
+
+    def turns(count: int) -> int:
+        """Noise errs to both sides by turns, and a change in the code mostly to one."""
+        above = [actual[s] > expected[s] for s in steps[:count] if actual[s] != expected[s]]
+        return sum(one != following for one, following in itertools.pairwise(above))
+
+    if gaps and gaps[0] > usual:
+        noise_like = gaps[0] <= _BFLOAT16 or turns(_OPENING) >= len(steps) / 4
+        return "its first value differs" if noise_like or not same_hardware else ""
     if not any(gaps[:WINDOW]):
         return ""
     if not noise.step and max(gaps) <= 10 * _FLOAT32:
         return "its first values differ in their last digits"
-    # A log of few digits may hide the first difference. Rounding errs to both sides, by turns.
+    # A log of few digits may hide the first difference.
     digits, first = Digits.of(expected[step] for step in steps), expected[steps[0]]
     hidden = digits is not None and digits.unit(first) > _FLOAT32 * abs(first) and not noise.first
     for count, fewest_turns in ((WINDOW, 2), (_OPENING, 3)):
-        above = [actual[s] > expected[s] for s in steps[:count] if actual[s] != expected[s]]
-        turns = sum(one != following for one, following in itertools.pairwise(above))
-        if hidden and turns >= fewest_turns and max(gaps[:count]) <= 2 * _BFLOAT16:
+        if hidden and turns(count) >= fewest_turns and max(gaps[:count]) <= 2 * _BFLOAT16:
             return "its first values scatter as rounding makes them"
     return ""
 

@@ -18,7 +18,10 @@ _MOST_IN_ALL = 200_000
 
 
 def build(
-    runs: Sequence[tuple[str, Run]], rules: Mapping[str, Rule], previous: GoldenFile, gpu: str = ""
+    runs: Sequence[tuple[str, Run]],
+    rules: Mapping[str, Rule],
+    previous: GoldenFile,
+    hardware: str = "",
 ) -> GoldenFile:
     """Of the metrics in `rules`; else those in `previous`; else all that are worth keeping.
 
@@ -40,7 +43,14 @@ def build(
             raise Unreadable(f"{source}: {name} {how}; a run that diverged cannot be golden")
     most = min(MOST_VALUES, max(_MOST_IN_ALL // len(names), 1000))
     metrics = {n: _reference(n, runs, rules.get(n), previous.metrics.get(n), most) for n in names}
-    return GoldenFile(metrics, gpu)
+    return GoldenFile(metrics, hardware)
+
+
+def left_out(run: Run, golden: GoldenFile) -> str:
+    """For whoever reads what was recorded."""
+    names = sorted(run.keys() - golden.metrics.keys())
+    more = f" and {len(names) - 8} more" if len(names) > 8 else ""
+    return f"left out, unless you name them: {', '.join(names[:8])}{more}" if names else ""
 
 
 def _worth_keeping(name: str, series: Series) -> bool:

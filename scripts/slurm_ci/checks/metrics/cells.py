@@ -5,13 +5,14 @@ Rows are taken in batches and handled by column, which leaves the work on each c
 
 import functools
 import itertools
+import math
 import operator
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from slurm_ci.checks.metrics.names import is_count
+from slurm_ci.checks.metrics.names import is_count, is_training_loss
 from slurm_ci.checks.metrics.options import Options
 from slurm_ci.checks.metrics.rows import Rows
 from slurm_ci.checks.metrics.series import Run, Unreadable
@@ -74,12 +75,39 @@ def read(batches: Iterable[Batch], name: str, options: Options) -> Run:
     return table.run()
 
 
+class _BlankEnd:
+    """pandas, orjson and JavaScript write NaN as a blank, but so is a value that was not logged.
+
+    A loss that every row had, and that is then blank to the end, has turned NaN.
+    """
+
+    _FEWEST, _MOST = 4, 10_000
+
+    def __init__(self) -> None:
+        self._steps: set[int] = set()
+        self._has_gaps = False
+
+    def add(self, column: _Cells, numbers: _Cells, steps: dict[int, int]) -> None:
+        if self._has_gaps:
+            return
+        count = len(numbers.rows)
+        if count and (self._steps or column.rows[count - 1] != numbers.rows[-1]):
+            self._has_gaps = True
+        elif len(self._steps) < self._MOST:
+            self._steps.update(steps[row] for row in column.rows[count:] if row in steps)
+
+    def steps_after(self, last: int) -> list[int]:
+        steps = sorted(step for step in self._steps if step > last)
+        return steps if len(steps) >= self._FEWEST and not self._has_gaps else []
+
+
 class _Table:
     def __init__(self, options: Options) -> None:
         self._options = options
         self._rows = Rows(options)
         self._words: dict[str, str] = {}
         """For each column that has text, a message about its first."""
+        self._blank_ends: dict[str, _BlankEnd] = {}
         self.has_rows = self.has_steps = False
 
     def add(self, batch: Batch) -> None:
@@ -96,6 +124,8 @@ class _Table:
         even = None if ranks else _evenly_spaced(steps, len(batch.rows))
         for metric, column in _widened(columns).items():
             numbers = self._numbers(metric, column, batch)
+            if is_training_loss(metric):
+                self._blank_ends.setdefault(metric, _BlankEnd()).add(column, numbers, steps)
             if even and len(numbers.rows) == len(even):
                 self._rows.add_column(metric, even, numbers.cells, "")
                 continue
@@ -138,6 +168,9 @@ class _Table:
         for metric, problem in self._words.items():
             if run.pop(metric, None) and not _IDENTIFIER.search(_plain(metric)):
                 raise Unreadable(problem)
+        for metric in self._blank_ends.keys() & run.keys():
+            for step in self._blank_ends[metric].steps_after(run[metric].steps[-1]):
+                run[metric].add(step, math.nan)
         return run
 
 

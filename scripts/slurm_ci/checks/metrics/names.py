@@ -10,14 +10,15 @@ _TIME = re.compile(
     r"|\b(time|seconds|secs?|s|ms) per (step|iter|iteration|batch|it)\b|^(dt|latency)( ms| s)?$"
 )
 _THROUGHPUT = re.compile(
-    r"\b(throughput|tflops|mfu|tps|wps|sps|fps|speed)\b|\bper (second|sec|s)\b"
+    r"\b(throughput|tflops|mfu|tps|wps|sps|fps|ips|ups|speed)\b|\bper (second|sec|s)\b"
     r"|\b(tok(en)?s?|samples|examples|images|imgs?|seqs?|words|steps|it) (second|sec|s)\b"
 )
 _MEMORY = re.compile(r"\b(mem|memory|rss|vram)\b")
 _NOT_MEMORY_IN_USE = re.compile(r"\b(count|free|available|loss|retries|ooms)\b")
-# Clock readings, and the copies that Megatron plots over other axes.
+# Clock and hardware readings, and the copies that Megatron plots over other axes.
 _INCIDENTAL = re.compile(
     r"\b(time|timers?|timestamp|runtime|walltime|elapsed|duration|eta|seconds|pid)\b"
+    r"|\b(wall|ms|secs?|minutes|hours|util|utili[sz]ation|power|watts?|gb free|(gpu|cpu) temp\w*)\b"
     r"|\bvs (samples|tokens|gigaflos)\b"
 )
 _LIKE_A_LOSS = re.compile(
@@ -47,7 +48,9 @@ def is_incidental(name: str) -> bool:
     words = _words(name)
     if guess_kind(name) is not Kind.CURVE:
         return " vs " in words or words.startswith("eval ")
-    return bool(_INCIDENTAL.search(words) or (_MEMORY.search(words) and not is_loss(name)))
+    if is_loss(name):
+        return " vs " in words
+    return bool(_INCIDENTAL.search(words) or _MEMORY.search(words))
 
 
 def is_loss(name: str) -> bool:
@@ -64,6 +67,11 @@ def is_training_loss(name: str) -> bool:
 
 def is_gradient_norm(name: str) -> bool:
     return bool(re.search(r"\b(g|grads?|gradients?) ?norm\b", _words(name)))
+
+
+def is_spiky(name: str) -> bool:
+    """Whether noise alone can make one value several times as large."""
+    return bool(re.search(r"(norm|\bzeros|\bscale|\bmax|\bmin)\b", _words(name)))
 
 
 def is_count(name: str) -> bool:

@@ -3,6 +3,7 @@
 import math
 import re
 
+from slurm_ci.checks.metrics.names import is_count
 from slurm_ci.checks.metrics.options import Options
 from slurm_ci.checks.metrics.rows import Rows
 from slurm_ci.checks.metrics.series import Run, Unreadable
@@ -12,9 +13,12 @@ Span = tuple[int, int]
 
 # A dash that follows a word is a hyphen.
 _NUMBER = re.compile(r"(?:(?<![\w)\]-])[-+\N{MINUS SIGN}])?(?:\d*\.)?\d+(?:[eE][-+]?\d+)?")
-_WITH_COMMAS = re.compile(r"-?\d+(?:[,.]\d+)*,\d+(?:[,.]\d+)*")
-_ONE_NUMBER = re.compile(r"-?(\d+,\d+|\d{1,3}(,\d{3})+(\.\d+)?|\d{1,3}(\.\d{3})+,\d+)")
-_GOES_ON = re.compile(r"\d|[.,]\d|[eE][-+]?\d")
+_SEPARATED = re.compile(r"-?\d+(?:[,.'_]\d+)*[,'_]\d+(?:[,.'_]\d+)*")
+_ONE_NUMBER = re.compile(r"-?(\d+,\d+|\d{1,3}([,'_]\d{2,3})*[,'_]\d{3}(\.\d+)?|[\d.]+\.\d{3},\d+)")
+_SPACED = re.compile(r"(?<![\d.])\d{1,3}( \d{3})+(\.\d+)?(?![\d.])")
+# A clock's reading, a duration such as 1m5s, and Fortran's exponent.
+_COMPOUND = re.compile(r"\d+(:\d\d)+(\.\d+)?(?!\d)|(\d+[dhm] ?)+[\d.]+[hms]\b|[\d.]+[dD][-+]\d+")
+_GOES_ON = re.compile(r"\d|[.,'_: dhm]\d|[eEdD][-+]?\d|[dhm] \d")
 _MULTIPLIER = re.compile(r"[kKMGB]\b")
 _NOT_FINITE = re.compile(r"[-+]?\b(?:nan|inf|infinity)\b", re.IGNORECASE)
 _STAND_INS = ("0.0", "0", "0.0e+00", *(f"{0:.{decimals}f}" for decimals in range(2, 9)))
@@ -34,7 +38,7 @@ def by_regex(lines: Lines, name: str, options: Options) -> Run:
             step, values = None, {}
             for group in groups:
                 metric = label if group == "value" else group
-                start, end = _whole(match, group, where)
+                start, end = _whole(match, group, metric, where)
                 text = match.string[start:end]
                 value = hidden.get(start, _value(text, metric, match.string, where))
                 multiplier = found[0] if (found := _MULTIPLIER.match(match.string, end)) else ""
@@ -75,13 +79,15 @@ def _matches(pattern: re.Pattern[str], line: str) -> list[tuple[re.Match[str], d
     return [(match, {}) for match in plain]
 
 
-def _whole(match: re.Match[str], group: str, where: str) -> Span:
+def _whole(match: re.Match[str], group: str, metric: str, where: str) -> Span:
     """The group, widened to all of the number of which it took a part."""
     line, text = match.string, match[group]
     start = match.start(group) + len(text) - len(text.lstrip())
     end = start + len(text.strip().rstrip(",;."))
     before = line[start - 1 : start]
-    if not (_GOES_ON.match(line, end) or (before and before in "0123456789.,eE+-\N{MINUS SIGN}")):
+    if not (
+        _GOES_ON.match(line, end) or (before and before in "0123456789.,:'_eE+-\N{MINUS SIGN}")
+    ):
         return start, end
     others = [match.span(other) for other in match.re.groupindex if other != group]
 
@@ -92,10 +98,20 @@ def _whole(match: re.Match[str], group: str, where: str) -> Span:
                 return None if shared else found
         return None
 
-    if (found := around(_WITH_COMMAS)) and _ONE_NUMBER.fullmatch(found[0]):
+    is_step = group == "step"
+    if not is_step and (found := around(_COMPOUND)):
         raise Unreadable(
-            f"{where}: the regex took {brief(line[start:end])} for {group}, out of {found[0]!r}. "
-            r"If that is one number, match it with [\d,.]+; if not, give each part a group"
+            f"{where}: the regex took {brief(line[start:end])} for {metric}, out of {found[0]!r}, "
+            "which is no plain number; log one, or leave the metric out"
+        )
+    large = is_count(metric) and not is_step
+    found = around(_SEPARATED) or (around(_SPACED) if large else None)
+    if found and (" " in found[0] or _ONE_NUMBER.fullmatch(found[0])):
+        if large and grouped_number(found[0], metric, line, where) is not None:
+            return found.span()
+        raise Unreadable(
+            f"{where}: the regex took {brief(line[start:end])} for {metric}, out of {found[0]!r}. "
+            r"If that is one number, match it with \S+; if not, give each part a group"
         )
     return found.span() if (found := around(_NUMBER)) else (start, end)
 

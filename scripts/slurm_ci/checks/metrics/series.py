@@ -12,6 +12,7 @@ from enum import StrEnum
 from slurm_ci.checks.metrics.columns import LONG, Column, blocks
 from slurm_ci.errors import ConfigError
 
+_LAST = operator.itemgetter(-1)
 _MOST_MERGED = 200
 """Each part that is merged holds a block of its steps and one of its values in memory."""
 
@@ -88,7 +89,7 @@ class Series:
         """In step order. Of a step logged twice, the later value counts."""
         return dict(self.ordered().points())
 
-    def ordered(self) -> "Series":
+    def ordered(self, of_one_step: Callable[[list[float]], float] = _LAST) -> "Series":
         """`by_step`, in memory that does not grow with the series."""
         if self.in_order or not any(self._turns(operator.le)):
             return replace(self, in_order=True)
@@ -99,8 +100,15 @@ class Series:
             points = heapq.merge(*(part.points() for part in self._split(cuts)), key=step_of)
         else:
             points = sorted(self.points(), key=step_of)
-        latest = (list(same)[-1] for _, same in itertools.groupby(points, step_of))
-        return replace(self.with_points(latest), in_order=True)
+        groups = itertools.groupby(points, step_of)
+        merged = ((step, of_one_step([value for _, value in same])) for step, same in groups)
+        return replace(self.with_points(merged), in_order=True)
+
+    def repeats_steps(self, times: int) -> bool:
+        """Whether the step fails to rise at least so many times."""
+        return not self.in_order and any(
+            itertools.islice(self._turns(operator.le), times - 1, None)
+        )
 
     def passes(self) -> list["Series"]:
         """Split wherever the steps go back, as they do when a run starts again."""

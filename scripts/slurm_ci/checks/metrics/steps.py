@@ -3,13 +3,14 @@
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import replace
 
 from slurm_ci.checks.metrics.names import guess_kind, is_epoch, is_loss
 from slurm_ci.checks.metrics.series import Run, Series
 from slurm_ci.config.golden import Kind
 
 _SAME = 0.002
+_SIDE_BY_SIDE = 3
+"""Steps that repeat so often come from several ranks or data sets, and not from restarts."""
 
 
 def counts_within_epochs(run: Run) -> bool:
@@ -24,6 +25,9 @@ def counts_within_epochs(run: Run) -> bool:
     lead = max(by_epoch or curves, key=lambda name: (is_loss(name), len(run[name].steps)))
     first, *later = run[lead].passes()
     second_step = next((step for step in first.steps if step > first.steps[0]), first.steps[0])
+    # Ranks that print side by side go back too, but to any step.
+    if not by_epoch and any(part.steps[0] > second_step for part in later):
+        return False
     return any(
         part.steps[0] < second_step
         and not math.isclose(part.values[0], first.values[0], rel_tol=0 if by_epoch else _SAME)
@@ -32,29 +36,38 @@ def counts_within_epochs(run: Run) -> bool:
 
 
 def settled(run: Run) -> Run:
-    """Each series in order. Of a step logged twice the later value counts, unless that would hide
-    a loss that is not finite."""
+    """Each series in order, with one value for each step."""
     epochs = counts_within_epochs(run)
     done = {}
     for name, logged in run.items():
         series = logged.with_points(_counted_on(logged)) if epochs else logged
-        done[name] = series.ordered()
-        replaced = len(done[name].steps) < len(series.steps)
-        if replaced and is_loss(name) and (broken := dict(series.not_finite())):
-            points = ((step, broken.get(step, value)) for step, value in done[name].points())
-            done[name] = replace(series.with_points(points), in_order=True)
+        if series.repeats_steps(_SIDE_BY_SIDE):
+            done[name] = series.ordered(max if guess_kind(name) is Kind.MEMORY else _mean)
+        elif is_loss(name):
+            done[name] = series.ordered(_latest_unless_broken)
+        else:
+            done[name] = series.ordered()
     return done
+
+
+def _mean(values: list[float]) -> float:
+    """The same whatever the order of the lines, and however often one is printed."""
+    distinct = sorted(set(values))
+    return sum(distinct) / len(distinct)
+
+
+def _latest_unless_broken(values: list[float]) -> float:
+    return next((value for value in values if not math.isfinite(value)), values[-1])
 
 
 def remark(run: Run, name: str, kept: Run) -> str:
     """What `settled` did to a metric, for whoever reads the verdict."""
     if name not in run:
         return ""
-    if replaced := len(run[name].steps) - len(kept[name].steps):
-        return (
-            f"{replaced:,} of its values were replaced by a later one for the same step, as after "
-            "a restart (ranks need a `rank` to tell them apart)"
-        )
+    if repeated := len(run[name].steps) - len(kept[name].steps):
+        if run[name].repeats_steps(_SIDE_BY_SIDE):
+            return f"{repeated:,} of its values share a step with another, and were merged with it"
+        return f"{repeated:,} of its values were replaced by a later one for the same step"
     if not run[name].in_order and kept[name].steps[-1] > max(run[name].steps):
         return (
             "its steps start again with other values, as with each epoch, so they were counted on"
