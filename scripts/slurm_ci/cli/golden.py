@@ -114,7 +114,7 @@ def update(
     from slurm_ci.agent.files import write
     from slurm_ci.checks.golden import files
     from slurm_ci.checks.golden.limits import describe
-    from slurm_ci.checks.golden.update import build, left_out
+    from slurm_ci.checks.golden.update import build, remarks
     from slurm_ci.checks.metrics import sources, steps
     from slurm_ci.checks.metrics.options import Options
     from slurm_ci.checks.metrics.series import Unreadable
@@ -139,8 +139,8 @@ def update(
     for name, reference in sorted(fresh.metrics.items()):
         remark = steps.remark(runs[0][1], name, settled[0][1])
         print(f"  {name}: {describe(name, reference)}" + (f"; {remark}" if remark else ""))
-    if others := left_out(runs[0][1], fresh):
-        print(f"  {others}")
+    for remark in remarks([run for _, run in runs], fresh):
+        print(f"  {remark}")
 
 
 def _settings(

@@ -236,6 +236,43 @@ def test_a_steps_folder_that_lacks_what_its_siblings_have_is_broken(tmp_path, fo
             assert problems(path).count("missing") == 1
 
 
+@pytest.mark.parametrize(
+    ("name", "data", "problem"),
+    [
+        ("rng/rank1.npy", "", "rng/rank1.npy is empty"),
+        ("meta.json", '{"step', "meta.json is not valid JSON"),
+        ("more.npz", archive()[:50], "more.npz is cut short"),
+        ("done", "", ""),
+        ("model.pt.tmp", "x", ""),
+    ],
+)
+def test_a_steps_other_files_must_not_be_cut_short(tmp_path, name, data, problem):
+    for number in (1, 2):
+        write(tmp_path, step("step-{}", number))
+        write(tmp_path / f"step-{number}", {"more.npz": archive(), "done": ""})
+    write(tmp_path / "step-2", {name: data})
+    assert problems(tmp_path).partition(":")[0] == problem
+
+
+def test_the_newest_of_the_steps_in_one_folder_needs_what_all_the_others_have(tmp_path):
+    names = ["model_100.pt", "model_200.pt", "model_300.pt", "optim_200.pt"]
+    assert problems(write(tmp_path, dict.fromkeys(names, archive()))) == ""
+    assert "optim_300.pt is missing" in problems(write(tmp_path, {"optim_100.pt": archive()}))
+
+
+@pytest.mark.parametrize(("saved", "whole"), [({"last_epoch": 3}, True), ({"weight": 1}, False)])
+def test_a_registered_object_stands_for_accelerates_scheduler_only_if_it_is_one(
+    tmp_path, saved, whole
+):
+    files = {
+        "model.safetensors": safetensors("a"),
+        "optimizer.bin": archive({"param_groups": [{"initial_lr": 0.1}]}),
+        "random_states_0.pkl": archive(),
+        "custom_checkpoint_0.pkl": archive(saved),
+    }
+    assert problems(write(tmp_path, files)).startswith("scheduler.bin is missing") != whole
+
+
 def test_an_empty_step_folder_and_two_that_lack_the_same_are_broken(tmp_path):
     files = {name: data for number in (1, 2, 3) for name, data in step("step-{}", number).items()}
     write(tmp_path / "a", {k: v for k, v in files.items() if k.endswith("1.pt") or "opt" not in k})

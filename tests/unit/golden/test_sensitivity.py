@@ -145,6 +145,28 @@ def test_a_tolerance_in_the_config_or_the_file_beats_measured_noise(repository):
     assert (repository.metrics["loss"]["rtol"], repository.check(off).verdict) == (0.03, "passed")
 
 
+def test_a_job_that_does_not_repeat_itself_is_refused_or_called_weak(repository):
+    unseeded = [jittered(0.2, seed) for seed in range(3)]
+    assert "the runs do not repeat each other" in repository.record(*unseeded).reason
+    assert repository.record(*unseeded, metrics={"loss": {"rtol": "90%"}}).verdict == "passed"
+    (repository.folder / "g.json").unlink()
+    assert "too noisy" in repository.record(*(jittered(0.02, seed) for seed in range(3))).reason
+    assert "kept from an earlier update" in repository.record({"loss": CURVE}).reason
+
+
+@pytest.mark.parametrize(("golden", "run"), [("950ms", "1.9s"), ("900 MiB", "1.8 GiB")])
+def test_numbers_in_other_units_are_not_compared(repository, golden, run):
+    regex = r"(?P<step_time>[\d.]+)"
+    repository.record(f"{golden}\n" * 5, regex=regex)
+    assert "log it in one unit" in repository.check(f"{run}\n" * 5, regex=regex).reason
+
+
+@pytest.mark.parametrize(("norm", "verdict"), [(0.0, "failed"), (0.3, "passed")])
+def test_a_loss_of_zero_throughout_needs_gradients(repository, norm, verdict):
+    log = trainer_log(entry | {"loss": 0.0, "grad_norm": norm} for entry in entries())
+    assert repository.record(log).verdict == verdict
+
+
 def test_runs_that_break_a_stated_tolerance_are_recorded_with_a_warning(repository):
     result = repository.record(*(jittered(0.01, seed) for seed in range(3)), deterministic="true")
     assert (result.verdict, "would not all pass" in result.reason) == ("passed", True)

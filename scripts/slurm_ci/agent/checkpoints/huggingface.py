@@ -21,6 +21,7 @@ _OWN_ARCHIVE = re.compile(
 # DeepSpeed keeps the weights, the optimizer and its own scheduler in a folder.
 _DEEPSPEED = r"(global_step\d+|pytorch_model(_\d+)?)/.*_states\.pt"
 _WEIGHTS = rf"(.*/)?[^/]*(\.safetensors|model[^/]*\.bin)|pytorch_model_fsdp_\d+/.*|{_DEEPSPEED}"
+_SCHEDULERS_KEY = r"last_epoch|base_(lrs|values)|.*(sched|warmup).*"
 _OPTIMIZER = rf"[^/]*optimizer[^/]*(/.*)?|{_DEEPSPEED}"
 
 
@@ -60,7 +61,8 @@ def check_trainer(folder: str, deep: bool) -> None:
         missing += ["latest"] if _has(names, _DEEPSPEED) and "latest" not in names else []
     missing += [] if _STATE in names else [_STATE]
     if missing:
-        raise absent(missing)
+        # Only the arguments could have said that less was saved.
+        raise absent(missing if _ARGUMENTS in names else [_ARGUMENTS, *missing])
     step = shards.read_json(folder, _STATE).get("global_step")
     if not isinstance(step, int):
         raise Damage(f"{_STATE} has no global_step")
@@ -103,7 +105,7 @@ def check_accelerates_promises(folder: str) -> None:
     optimizer = archives.contents(folder, "optimizer.bin")
     groups = getattr(field(optimizer, "param_groups"), "items", None) or []
     scheduled = any(field(group, "initial_lr") is not None for group in groups)
-    if scheduled and not _has(names, r".*sched.*|custom_checkpoint_\d+\.pkl"):
+    if scheduled and not any(_is_scheduler(folder, name) for name in names):
         raise Damage("scheduler.bin is missing, though the optimizer has a scheduler")
     if "scheduler.bin" not in names:
         return
@@ -118,6 +120,15 @@ def check_accelerates_promises(folder: str) -> None:
                 f"{absent(missing)}: the scheduler took {ranks} steps for each of the optimizer's, "
                 f"as it does with {ranks} processes, and each of them must call save_state"
             )
+
+
+def _is_scheduler(folder: str, name: str) -> bool:
+    """One that was registered, and not prepared, is saved like any other object."""
+    if not re.fullmatch(r"custom_checkpoint_\d+\.pkl", name):
+        return "sched" in name
+    state = archives.contents(folder, name)
+    keys = [key for key, _ in state.pairs()] if isinstance(state, Inert) else []
+    return _has([key for key in keys if isinstance(key, str)], _SCHEDULERS_KEY)
 
 
 def _optimizer_steps(folder: str, optimizer: Any) -> Optional[int]:

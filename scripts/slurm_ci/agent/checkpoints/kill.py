@@ -213,7 +213,7 @@ class _Watch:
             if temporary:
                 self.unfinished[temporary] = "has a temporary name"
         self.torn = bool(self.unfinished) or any(self._problems.values())
-        problems = {each: why or verify.lacking(each) for each, why in self._problems.items()}
+        problems = {each: why or each.lack for each, why in self._problems.items()}
         whole = [
             each for each, why in problems.items() if not why and not self._temporary(each.path)
         ]

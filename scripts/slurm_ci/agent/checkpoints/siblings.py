@@ -3,7 +3,10 @@
 import collections
 import os
 import re
-from typing import Dict, List, NamedTuple, Sequence, Tuple
+from typing import Dict, List, Optional, Sequence, Set, Tuple
+
+from slurm_ci.agent.checkpoints import archives, shards
+from slurm_ci.agent.checkpoints.damage import Damage, absent
 
 _NUMBER = re.compile(r"[0-9a-f]{16,}|\d+(?:\.\d+)?")
 _STEP = re.compile(
@@ -14,7 +17,7 @@ _STEP = re.compile(
 )
 # What a job leaves beside its state, at some steps and not at others.
 _INCIDENTAL = re.compile(
-    r"tfevents|\.(log|out|err|md|png|jpe?g|gif|mp4|wav|html|lock|pyc)$|(^|/)\.(nfs|DS_Store)"
+    r"tfevents|\.(log|out|err|md|png|jpe?g|gif|mp4|wav|html|lock|pyc|tmp|part)$|(^|/)\.(nfs|DS_Store)"
     r"|(?<![a-z])(best|final|eval|evaluation|results|predictions)(?![a-z])",
     re.IGNORECASE,
 )
@@ -25,14 +28,10 @@ _RANDOM = re.compile(r"rng_state(_\d+)?\.pth")
 _TRAINERS = {"training_args.bin", "trainer_state.json"}
 _STATE = (".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".pkl", ".npz", ".npy", ".msgpack")
 
+_LARGEST_JSON = 1 << 20
+
 Files = Dict[str, List[str]]
 """A folder's files, by their names with the numbers left out."""
-
-
-class Lack(NamedTuple):
-    names: Tuple[str, ...]
-    sibling: str
-    """One that has the first of them."""
 
 
 def shape(name: str) -> str:
@@ -70,10 +69,67 @@ def _numbers(name: str) -> List[int]:
     return [int(digits) for digits in re.findall(r"\d+", name)]
 
 
-def compare(folder: str, family: Sequence[str]) -> Dict[str, Lack]:
-    """What each folder lacks: a file that most of the others have, or state that an earlier has."""
+def compare(folder: str, family: Sequence[str]) -> Dict[str, str]:
+    """What is wrong with each folder that lacks a file, or has one that is plainly cut short."""
     held = [_files(os.path.join(folder, name)) for name in family]
-    lacks: Dict[str, Lack] = {}
+    filled = {
+        kind
+        for name, files in zip(family, held)
+        for kind in files
+        if any(_size(os.path.join(folder, name, file)) for file in files[kind])
+    }
+    damage = {n: _damage(os.path.join(folder, n), files, filled) for n, files in zip(family, held)}
+    return dict({name: why for name, why in damage.items() if why}, **_lacks(family, held))
+
+
+def _size(path: str) -> Optional[int]:
+    try:
+        return os.path.getsize(path)
+    except OSError:  # Rotated away just now, or a link to nothing.
+        return None
+
+
+def _damage(folder: str, files: Files, filled: Set[str]) -> Optional[str]:
+    """Of the files that no layout's reader looks at. `filled` are the kinds that hold data."""
+    for name in sorted(name for names in files.values() for name in names):
+        size = _size(os.path.join(folder, name))
+        if size is None or shards.group([name]):
+            continue
+        try:
+            if not size and shape(name) in filled:
+                return f"{name} is empty"
+            if name.endswith(".json") and 0 < size < _LARGEST_JSON:
+                shards.check_json(folder, name)
+            elif name.endswith(".npz"):
+                with open(os.path.join(folder, name), "rb") as file:
+                    archives.check(file, name, deep=False)
+        except Damage as damage:
+            return str(damage)
+        except OSError as error:
+            return f"cannot read {name}: {error.strerror}"
+    return None
+
+
+def loose_lacks(names: Sequence[str]) -> Dict[str, str]:
+    """For files side by side, such as model_200.pt: those that every earlier step has one of."""
+    steps: Dict[int, Dict[str, str]] = {}
+    for name in names:
+        numbers = _numbers(name)
+        if len(numbers) == 1 and not is_incidental(name) and "rank" not in name.lower():
+            steps.setdefault(numbers[0], {})[shape(name)] = name
+    if not any(_STEP.search(name) for files in steps.values() for name in files.values()):
+        return {}
+    *earlier, newest = sorted(steps)
+    kinds = [kind for kind in steps[min(steps)] if all(kind in steps[step] for step in earlier)]
+    if len(earlier) < 2 or not set(kinds) & set(steps[newest]):
+        return {}
+    lost = [kind.replace("#", str(newest)) for kind in kinds if kind not in steps[newest]]
+    return {name: f"{name} is missing, unlike at the earlier steps" for name in lost}
+
+
+def _lacks(family: Sequence[str], held: Sequence[Files]) -> Dict[str, str]:
+    """A file that most of the others have, or state that an earlier one has."""
+    lacks: Dict[str, Tuple[str, List[str]]] = {}
     for kind in sorted({kind for files in held for kind in files}):
         counts = [len(files.get(kind, ())) for files in held]
         ranked = sorted(counts, reverse=True)
@@ -89,9 +145,8 @@ def compare(folder: str, family: Sequence[str]) -> Dict[str, Lack]:
                 continue  # Before the first step, an optimizer has no state.
             other = counts.index(wanted)
             names = _unmatched(held[other][kind], family[other], files.get(kind, []), name)
-            known = lacks.get(name, Lack((), family[other]))
-            lacks[name] = known._replace(names=known.names + tuple(names))
-    return lacks
+            lacks.setdefault(name, (family[other], []))[1].extend(names)
+    return {name: f"{absent(names)}, unlike in {other}" for name, (other, names) in lacks.items()}
 
 
 def _unmatched(theirs: List[str], their_folder: str, ours: List[str], our_folder: str) -> List[str]:

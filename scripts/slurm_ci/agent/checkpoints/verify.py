@@ -15,7 +15,7 @@ from slurm_ci.agent.checkpoints import (
     shards,
     siblings,
 )
-from slurm_ci.agent.checkpoints.damage import Damage, absent
+from slurm_ci.agent.checkpoints.damage import Damage
 
 VERSION = 1
 _FOLDERS = {"dcp": distributed.check, "deepspeed": deepspeed.check, "megatron": megatron.check}
@@ -29,7 +29,8 @@ class Checkpoint(NamedTuple):
     layout: str
     """One of `_FOLDERS` or `_WRAPPERS`; "safetensors" or "torch" for files; "step" for any other
     step's folder that is incomplete; "pointer"; or "unreadable"."""
-    lack: Optional[siblings.Lack] = None
+    lack: Optional[str] = None
+    """What shows only beside the other steps' checkpoints."""
 
 
 def verify(path: str, deep: bool = True) -> Dict[str, Any]:
@@ -137,7 +138,12 @@ def _within(folder: str, names: List[str], seen: Set[str]) -> Iterator[Checkpoin
     paths = {name: os.path.join(folder, name) for name in names}
     folders = [name for name in names if os.path.isdir(paths[name])]
     files = sorted(set(names) - set(folders))
-    yield from (_loose(os.path.join(folder, name)) for name in sorted(shards.group(files)))
+    loose = sorted(shards.group(files))
+    yield from (_loose(os.path.join(folder, name)) for name in loose)
+    # Inside a step's folder, numbers are ranks or parts.
+    inside_step = siblings.is_step(os.path.basename(folder), bare_numbers=False)
+    for name, lack in sorted(({} if inside_step else siblings.loose_lacks(loose)).items()):
+        yield Checkpoint(os.path.join(folder, name), "step", lack)
     held: Dict[str, List[Checkpoint]] = collections.OrderedDict()
     # Real folders come first, so that a checkpoint is not reported under a link's name.
     for name in sorted(folders, key=lambda name: os.path.islink(paths[name])):
@@ -149,8 +155,6 @@ def _within(folder: str, names: List[str], seen: Set[str]) -> Iterator[Checkpoin
         ):
             held[name] = [Checkpoint(paths[name], "megatron")]
     found = [each for checkpoints in held.values() for each in checkpoints]
-    # Inside a step's folder, bare numbers are ranks.
-    inside_step = siblings.is_step(os.path.basename(folder), bare_numbers=False)
     for family in siblings.families(folder, folders, bare_numbers=not inside_step):
         if any(held[name] for name in family) and not any(
             _has_steps(held[n], paths[n]) for n in family
@@ -184,12 +188,7 @@ def problem(checkpoint: Checkpoint, deep: bool, inferring: bool = True) -> Optio
     Unless `inferring`, what its siblings or its own state suggest that it lacks does not count.
     """
     own = _own_problem(checkpoint, deep, inferring)
-    return own or (lacking(checkpoint) if inferring else None)
-
-
-def lacking(checkpoint: Checkpoint) -> Optional[str]:
-    lack = checkpoint.lack
-    return f"{absent(lack.names)}, unlike in {lack.sibling}" if lack else None
+    return own or (checkpoint.lack if inferring else None)
 
 
 def _own_problem(checkpoint: Checkpoint, deep: bool, inferring: bool) -> Optional[str]:

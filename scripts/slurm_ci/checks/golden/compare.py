@@ -88,6 +88,11 @@ def compare(
         result.lacking.append(f"{against} has no finite value, so there is nothing to compare")
     elif name not in run:
         result.lacking.append(f"the run did not log it; it logged {listing(name, run)}")
+    elif reference.unit and series.unit and reference.unit != series.unit:
+        result.wrong.append(
+            f"the run logs it in {series.unit} and {against} in {reference.unit}; "
+            "log it in one unit, whatever its size"
+        )
     else:
         _finiteness(result, reference, series)
         _completeness(result, reference, series)

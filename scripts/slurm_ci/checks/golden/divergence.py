@@ -25,6 +25,10 @@ def find(run: Run, names: Collection[str]) -> Iterator[tuple[str, str]]:
         how = _not_finite(name, series)
         if not how and is_training_loss(name):
             how = _collapse(series, fewest_zeros=1 if overflowed else _IN_A_ROW)
+            # GRPO's loss is 0 by construction, but it has gradients.
+            signs = (series, *(run[norm] for norm in norms))
+            if len(series.steps) >= _IN_A_ROW and not any(any(each.values) for each in signs):
+                how = "is 0 at every step, so nothing is learnt"
         if how:
             yield name, how
 

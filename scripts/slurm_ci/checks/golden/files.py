@@ -12,7 +12,7 @@ from slurm_ci.checks.metrics.text import brief, load_json, number, step_number
 from slurm_ci.config.golden import Kind
 
 VERSION = 2
-_KEYS = ("kind", "rtol", "atol", "drift", "runs", "noise", "ranks", "precision", "values")
+_KEYS = ("kind", "rtol", "atol", "drift", "runs", "noise", "ranks", "precision", "unit", "values")
 _NOISE_KEYS = ("runs", "step", "drift", "first")
 
 
@@ -35,6 +35,7 @@ class Reference:
     average: bool = False
     """The one value is a mean over the last two thirds of the run, as in that format too."""
     precision: Precision = Precision.AS_LOGGED
+    unit: str = ""
     nan_is_absent: bool = False
     """Megatron writes "nan" for a step that logged nothing."""
 
@@ -60,6 +61,7 @@ class GoldenFile:
                 numbered=not metric.by_position,
                 ranks=metric.ranks,
                 precision=metric.precision,
+                unit=metric.unit,
             )
         return run
 
@@ -76,6 +78,7 @@ class GoldenFile:
                 "noise": asdict(metric.noise) if metric.noise else None,
                 "ranks": metric.ranks if metric.ranks > 1 else None,
                 "precision": None if metric.precision is Precision.AS_LOGGED else metric.precision,
+                "unit": metric.unit or None,
                 "values": {
                     step: value if math.isfinite(value) else str(value)
                     for step, value in metric.values.items()
@@ -127,6 +130,7 @@ def _ours(entry: Any, where: str, version_1: bool) -> Reference:
         None if entry.get("noise") is None else _noise(entry["noise"], f"{where}: noise"),
         int(_amount(entry, "ranks", where) or 1),
         precision=_if_rounded(values, Precision.FIVE_DIGITS) if version_1 else precision,
+        unit=str(entry.get("unit") or ""),
     )
 
 

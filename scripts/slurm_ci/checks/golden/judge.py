@@ -9,7 +9,7 @@ from slurm_ci.checks.golden import curves, divergence, files, noise
 from slurm_ci.checks.golden.compare import Comparison, align, compare, listing
 from slurm_ci.checks.golden.files import GoldenFile
 from slurm_ci.checks.golden.limits import describe, is_lone_timing, kind_of, percent
-from slurm_ci.checks.golden.update import build, left_out
+from slurm_ci.checks.golden.update import build, remarks
 from slurm_ci.checks.metrics import sources, steps
 from slurm_ci.checks.metrics.names import is_learning_rate, is_loss
 from slurm_ci.checks.metrics.options import Options
@@ -168,7 +168,7 @@ def check(
     if unacceptable:
         return Outcome(_result(unacceptable[0], path, ""), candidate)
     if update:
-        return Outcome(_recorded(judged, golden, path, runs[0]), candidate)
+        return Outcome(_recorded(judged, golden, path, runs), candidate)
     return Outcome(_result(judged[0], path, "" if refusal else advice), candidate)
 
 
@@ -262,12 +262,12 @@ def _result(comparisons: Sequence[Comparison], path: str, advice: str) -> CheckR
 
 
 def _recorded(
-    judged: Sequence[Sequence[Comparison]], golden: GoldenFile, path: str, run: Run
+    judged: Sequence[Sequence[Comparison]], golden: GoldenFile, path: str, runs: Sequence[Run]
 ) -> CheckResult:
     """`judged` has each run's comparisons with the file that they made together."""
     lead = max(judged[0], key=lambda c: (is_loss(c.metric), len(c.expected)))
     parts = [f"{lead.metric}: {describe(lead.metric, golden.metrics[lead.metric])}", *lead.remarks]
     if problems := [problem for each in judged for c in each for problem in c.problems]:
         parts.append(f"these very runs would not all pass, so loosen the tolerance ({problems[0]})")
-    reason = f"recorded for {path}: {'; '.join(filter(None, [*parts, left_out(run, golden)]))}"
+    reason = f"recorded for {path}: {'; '.join([*parts, *remarks(runs, golden)])}"
     return CheckResult(name=NAME, verdict=Verdict.PASSED, reason=reason, data=_drawn(judged[0]))

@@ -17,6 +17,7 @@ FEWEST_TIMINGS = 3
 # The shares of RTOL and DRIFT that are left however little noise was measured.
 _LEAST_IF_NOISY = 0.1
 _LEAST_IF_EXACT = 0.02
+_WEAK_RTOL = 0.5
 _OUTLIER_MARGINS = 5
 _OUTLIER_RTOL = 0.5
 _SPIKE_RTOL = 10.0
@@ -165,6 +166,9 @@ def describe(name: str, reference: Reference) -> str:
         parts.append(f"tolerance from the spread of {reference.runs} runs")
     here, elsewhere = (_in_words(resolve(name, Rule(), reference, alike=a)) for a in (True, False))
     parts.append(here if here == elsewhere else f"{here} (on other hardware: {elsewhere})")
+    limits = resolve(name, Rule(), reference)
+    if noise and not limits.stated and (limits.rtol > _WEAK_RTOL or (limits.drift or 0) > RTOL):
+        parts.append("that is too noisy to show any but gross bugs")
     return "; ".join(parts)
 
 

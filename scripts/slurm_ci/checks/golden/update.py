@@ -2,19 +2,20 @@
 
 import math
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from slurm_ci.checks.golden import divergence, noise
 from slurm_ci.checks.golden.compare import MOST_VALUES, listing
 from slurm_ci.checks.golden.files import GoldenFile, Reference
-from slurm_ci.checks.golden.limits import RTOL, is_lone_timing, kind_of, resolve
-from slurm_ci.checks.metrics.names import is_incidental, is_loss
+from slurm_ci.checks.golden.limits import RTOL, is_lone_timing, kind_of, percent, resolve
+from slurm_ci.checks.metrics.names import is_incidental, is_loss, is_training_loss
 from slurm_ci.checks.metrics.series import Precision, Run, Series, Unreadable
 from slurm_ci.config.golden import Kind, Rule
 
 _MOST_IN_ALL = 200_000
 """Many metrics share this number of values, so that the file stays one to commit."""
+_MOST_DRIFT = 0.25
 
 
 def build(
@@ -43,14 +44,36 @@ def build(
             raise Unreadable(f"{source}: {name} {how}; a run that diverged cannot be golden")
     most = min(MOST_VALUES, max(_MOST_IN_ALL // len(names), 1000))
     metrics = {n: _reference(n, runs, rules.get(n), previous.metrics.get(n), most) for n in names}
+    losses = [name for name in names if is_loss(name)]
+    if losses and len(runs) > 1:
+        lead = max(losses, key=lambda name: (is_training_loss(name), len(metrics[name].values)))
+        _require_repeatable(lead, metrics[lead], runs)
     return GoldenFile(metrics, hardware)
 
 
-def left_out(run: Run, golden: GoldenFile) -> str:
-    """For whoever reads what was recorded."""
-    names = sorted(run.keys() - golden.metrics.keys())
-    more = f" and {len(names) - 8} more" if len(names) > 8 else ""
-    return f"left out, unless you name them: {', '.join(names[:8])}{more}" if names else ""
+def _require_repeatable(name: str, reference: Reference, runs: Sequence[tuple[str, Run]]) -> None:
+    limits = resolve(name, Rule(), reference)
+    if (
+        reference.noise
+        and not limits.stated
+        and reference.drift is None
+        and (limits.drift or 0) > _MOST_DRIFT
+    ):
+        ends = ", ".join(f"{run[name].values[-1]:.4g}" for _, run in runs)
+        raise Unreadable(
+            f"the runs do not repeat each other: {name} differs between them by "
+            f"{percent(reference.noise.drift)}, and ends at {ends}. A tolerance that wide would "
+            "pass nearly any bug. Seed the weights, the data order and dropout, or state an `rtol`"
+        )
+
+
+def remarks(runs: Sequence[Run], golden: GoldenFile) -> Iterator[str]:
+    """For whoever reads what was recorded from these runs."""
+    if len(runs) == 1 and any(metric.noise for metric in golden.metrics.values()):
+        yield "the noise was not measured now, but kept from an earlier update"
+    if names := sorted(runs[0].keys() - golden.metrics.keys()):
+        more = f" and {len(names) - 8} more" if len(names) > 8 else ""
+        yield f"left out, unless you name them: {', '.join(names[:8])}{more}"
 
 
 def _worth_keeping(name: str, series: Series) -> bool:
@@ -85,6 +108,7 @@ def _reference(
         kind_of(name, rule, previous),
         ranks=every[0].ranks,
         precision=precision,
+        unit=every[0].unit,
     )
     if previous:
         reference = replace(reference, drift=previous.drift, noise=previous.noise)

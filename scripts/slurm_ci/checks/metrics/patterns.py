@@ -19,7 +19,7 @@ _SPACED = re.compile(r"(?<![\d.])\d{1,3}( \d{3})+(\.\d+)?(?![\d.])")
 # A clock's reading, a duration such as 1m5s, and Fortran's exponent.
 _COMPOUND = re.compile(r"\d+(:\d\d)+(\.\d+)?(?!\d)|(\d+[dhm] ?)+[\d.]+[hms]\b|[\d.]+[dD][-+]\d+")
 _GOES_ON = re.compile(r"\d|[.,'_: dhm]\d|[eEdD][-+]?\d|[dhm] \d")
-_MULTIPLIER = re.compile(r"[kKMGB]\b")
+_UNIT = re.compile(r"[kKMGB]\b| ?(?:[nuµm]?s|secs?|min|h|[kKMGT]i?B|it)(?:/\w+)?\b(?![=:])")
 _NOT_FINITE = re.compile(r"[-+]?\b(?:nan|inf|infinity)\b", re.IGNORECASE)
 _STAND_INS = ("0.0", "0", "0.0e+00", *(f"{0:.{decimals}f}" for decimals in range(2, 9)))
 _LONGEST_NUMBER = 64
@@ -28,7 +28,7 @@ _LONGEST_NUMBER = 64
 def by_regex(lines: Lines, name: str, options: Options) -> Run:
     pattern = re.compile(options.regex or "")
     rows = Rows(options)
-    multipliers: dict[str, str] = {}
+    units: dict[str, str] = {}
     for line_number, line in lines:
         where = f"{name}: line {line_number}"
         for match, hidden in _matches(pattern, line.rstrip("\n")):
@@ -41,14 +41,11 @@ def by_regex(lines: Lines, name: str, options: Options) -> Run:
                 start, end = _whole(match, group, metric, where)
                 text = match.string[start:end]
                 value = hidden.get(start, _value(text, metric, match.string, where))
-                multiplier = found[0] if (found := _MULTIPLIER.match(match.string, end)) else ""
-                if (
-                    math.isfinite(value)
-                    and multipliers.setdefault(metric, multiplier) != multiplier
-                ):
+                unit = found[0].strip() if (found := _UNIT.match(match.string, end)) else ""
+                if math.isfinite(value) and units.setdefault(metric, unit) != unit:
                     raise Unreadable(
                         f"{where}: the regex took {brief(text)} for {metric}, whose unit changes "
-                        f"({multiplier or 'none'}, earlier {multipliers[metric] or 'none'}); "
+                        f"({unit or 'none'}, earlier {units[metric] or 'none'}); "
                         "log plain numbers"
                     )
                 if group == "step":
@@ -56,7 +53,10 @@ def by_regex(lines: Lines, name: str, options: Options) -> Run:
                 else:
                     values[metric] = value
             rows.add(step, values, rank)
-    return rows.run()
+    run = rows.run()
+    for metric, series in run.items():
+        series.unit = units.get(metric, "")
+    return run
 
 
 def _matches(pattern: re.Pattern[str], line: str) -> list[tuple[re.Match[str], dict[int, float]]]:

@@ -48,6 +48,8 @@ class Series:
     """False if the log gives no steps, and `steps` counts its entries from 1."""
     ranks: int = 1
     precision: Precision = Precision.AS_LOGGED
+    unit: str = ""
+    """What follows each number in a log, such as ms."""
     in_order: bool = False
     """Whether `steps` is known to rise throughout."""
 
@@ -183,7 +185,7 @@ def across_ranks(ranks: Sequence[Series], highest: bool, unfinished: bool) -> Se
     passes = [rank.passes() for rank in ranks]
     if len({len(parts) for parts in passes}) > 1:
         passes = [[rank] for rank in ranks]
-    merged = Series(numbered=ranks[0].numbered, ranks=len(ranks))
+    merged = Series(numbered=ranks[0].numbered, ranks=len(ranks), unit=ranks[0].unit)
     for unordered in zip(*passes, strict=True):
         parts = [part.ordered() for part in unordered]
         if all(part.steps == parts[0].steps for part in parts[1:]):
