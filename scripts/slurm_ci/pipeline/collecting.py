@@ -160,12 +160,12 @@ class Collector:
         state.scratch = tuple(dict.fromkeys((folder, *state.scratch)))
         by_name = {remote.name: remote.path for remote in reasons}
         self._station.link.call("outputs.keep", folder=folder, paths=by_name)
-        site = "runner" if self._station.site.is_runner else "cluster"
-        self._note(
-            "not fetched",
-            [units.listed(items, _NAMED_OF_KEPT)],
-            f"; kept on the {site} in {folder}",
-        )
+        site = self._station.site
+        where = f"; kept on the {'runner' if site.is_runner else 'cluster'} in {folder} until "
+        where += "cluster.keep has passed"
+        if site.cluster.max_size is not None:
+            where += ", or cluster.max-size needs the room"
+        self._note("not fetched", [units.listed(items, _NAMED_OF_KEPT)], where)
 
     def _note(self, what: str, items: Sequence[str], then: str = "") -> None:
         if items:
