@@ -1,5 +1,6 @@
 """What stays on the cluster: who can read it, who clears it up, and what a purge does to it."""
 
+import json
 import os
 import signal
 import subprocess
@@ -9,6 +10,8 @@ from pathlib import Path
 import pytest
 
 from tests.support import disks
+from tests.support.containers import started_engines
+from tests.support.project import Project
 from tests.support.sandbox import alive, queued, wait_for
 
 SECRET = {"TOKEN": "hf_some_secret"}
@@ -179,3 +182,23 @@ def test_a_handed_off_tree_lasts_as_long_as_its_chain_of_jobs_but_its_secrets_do
     assert proof.read_text() == "12\n"
     project.call("gc")
     assert project.runs() == []
+
+
+@pytest.mark.slow
+def test_a_container_ends_though_its_supervisor_and_its_runner_are_gone(tmp_path):
+    with started_engines() as engines:
+        project = Project(tmp_path).write({"Dockerfile": f"FROM {engines.base}\n"})
+        project.env |= engines.env
+        job = {"where": "runner", "image": "main", "run": "trap '' TERM; echo up; sleep 300"}
+        images = {"main": {"dockerfile": "Dockerfile"}}
+        started = project.configure({"job": job}, images=images).start("run")
+        started.wait_for("job | up")
+        (claim,) = tmp_path.glob("cache/**/job.1/claim")
+
+        def containers():
+            return subprocess.check_output(["docker", "ps", "--quiet"], env=project.env).split()
+
+        assert len(containers()) == 1
+        for pid in (started.process.pid, int(json.loads(claim.read_text())["job"])):
+            os.kill(pid, signal.SIGKILL)
+        wait_for(lambda: not containers())
