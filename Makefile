@@ -69,6 +69,7 @@ examples: setup example-inputs ## Of those, only the example pipelines under act
 
 chaos: $(ENV) ## Run seeded fault schedules against real daemons, and audit the promises
 	$(BIN)/python -c 'from slurm_ci.sandbox.programs import locate; locate(); locate(True)'
+	$(BIN)/python -c 'from tests.support import site; site.programs()'
 	$(BIN)/python tests/support/namespace.py $(BIN)/python -m tests.chaos $(ARGS)
 
 # The race check's tests need torch, and the references are those that the locked versions generate.
