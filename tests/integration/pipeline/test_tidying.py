@@ -192,7 +192,7 @@ def test_a_container_ends_though_its_supervisor_and_its_runner_are_gone(tmp_path
         job = {"where": "runner", "image": "main", "run": "trap '' TERM; echo up; sleep 300"}
         images = {"main": {"dockerfile": "Dockerfile"}}
         started = project.configure({"job": job}, images=images).start("run")
-        started.wait_for("job | up")
+        started.wait_for("| up\n")
         (claim,) = tmp_path.glob("cache/**/job.1/claim")
 
         def containers():
