@@ -9,6 +9,7 @@ import errno
 import hashlib
 import os
 import stat
+import sys
 import threading
 from typing import Any, BinaryIO, Dict, Iterator, List, Optional, Tuple
 
@@ -19,6 +20,8 @@ from slurm_ci.agent.session import Reply, Session, operation
 
 CHUNK = 1 << 20
 _FILES_PER_THREAD = 200
+_FILES_OF_AN_ATTEMPT = 80
+_BLOCK = 4096
 Blob = Tuple[str, int, int]
 """A pack, an offset and a size."""
 
@@ -174,6 +177,20 @@ def unpack(session: Session, target: str) -> None:
         except OSError:
             files.remove(target)  # Half a tree would keep a full disk full.
             raise
+
+
+@operation
+def trees_that_fit(session: Session) -> int:
+    """How many more copies fit, leaving the room of one for what jobs write."""
+    tree = [entry for entry in _tree(session) if not gitdir.is_part(entry[1])]
+    disk, fit = os.statvfs(session.run.path), sys.maxsize
+    count = len(tree) + len({os.path.dirname(entry[1]) for entry in tree}) + _FILES_OF_AN_ATTEMPT
+    if disk.f_blocks:  # Some file systems do not say.
+        size = sum(entry[0][2] for entry in tree) + count * _BLOCK
+        fit = disk.f_bfree * disk.f_frsize // size
+    if disk.f_files:
+        fit = min(fit, disk.f_ffree // count)
+    return max(0, fit - 1)
 
 
 @contextlib.contextmanager

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 
 from slurm_ci.pipeline import checking
+from slurm_ci.pipeline.capacity import Capacity
 from slurm_ci.pipeline.context import Context
 from slurm_ci.pipeline.releasing import Releaser
 from slurm_ci.pipeline.task import TaskRunner
@@ -27,6 +28,7 @@ class Scheduler:
         self._tried: set[str] = set()
         self._saving: Future[None] | None = None
         self._saved = 0.0
+        self._capacity = Capacity(context)
         self._releaser = Releaser(context)
 
     def advance(self, tasks: list[Task]) -> None:
@@ -100,6 +102,7 @@ class Scheduler:
             if states[t.name].began and (not states[t.name].done or t.name in self._active)
         ]
         by_place, by_key = Counter(t.job.where for t in flying), Counter(t.key for t in flying)
+        by_station = Counter(context.station(task) for task in flying)
         for task in tasks:
             state, where = states[task.name], task.job.where
             if task.name in self._tried or task.name in self._active:
@@ -117,6 +120,10 @@ class Scheduler:
                     continue
                 if not all(states[need].done for need in task.needs) or self._blocker(task):
                     continue
+                station = context.station(task)
+                if station and not self._capacity.admits(station, by_station[station]):
+                    continue
+                by_station[station] += 1
                 by_place[where] += 1
                 by_key[task.key] += 1
                 state.began = True

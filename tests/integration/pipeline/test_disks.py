@@ -103,6 +103,16 @@ def test_disk_use_follows_the_running_jobs(small, ending):
     assert "no space" not in ran.output
 
 
+def test_jobs_whose_trees_do_not_fit_wait_their_turn(small):
+    job = {"where": "login", "matrix": {"N": list(range(6))}, "run": gated(small)}
+    started = small.write({"big": megabytes(2)}).configure({"job": job}).start("run")
+    started.wait_for("wait their turn")
+    (small.folder / "gate").touch()
+    ran = started.finish()
+    assert ran.status == 0
+    assert "no space" not in ran.output
+
+
 def test_another_runner_gets_a_finished_jobs_files_after_its_tree_has_gone(project):
     run = """
         mkdir -p real/deep other; echo 1 >real/deep/a.txt; echo 2 >other/target; echo 3 >junk
