@@ -59,7 +59,7 @@ PROBE = """
         lambda: ThreadPoolExecutor(2).submit(divmod, 1, 0).result(),
     ):
         print(attempt(call))
-    child = multiprocessing.Process(target=os.remove, args=["out/a"])
+    child = multiprocessing.get_context("fork").Process(target=os.remove, args=["out/a"])
     child.start(); child.join(); print(child.exitcode)
     del child; gc.collect()
     condition = threading.Condition(threading.RLock())

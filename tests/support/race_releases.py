@@ -1,6 +1,7 @@
 """Install the library releases that the slow race tests run, each in a folder of its own.
 
 They are installed without their dependencies, so that all of them use the environment's torch.
+The newest Python that the tracer is tested on comes with them.
 """
 
 import shutil
@@ -44,6 +45,9 @@ def _folder(name):
     return FOLDER / name.replace("==", "-") / "site-packages"
 
 
+PYTHON = FOLDER / "python3.14/bin/python"
+
+
 def search_path(*names):
     """A PYTHONPATH with these releases and sets of dependencies."""
     missing = [name for name in names if not _folder(name).is_dir()]
@@ -52,6 +56,11 @@ def search_path(*names):
 
 
 def main():
+    if not PYTHON.exists():
+        client = next(filter(shutil.which, ("micromamba", "mamba", "conda")), "micromamba")
+        create = [client, "create", "--quiet", "--yes", "--prefix", PYTHON.parents[1]]
+        channel = ["--override-channels", "--channel=conda-forge"]
+        subprocess.run([*create, *channel, "python=3.14", "filelock"], check=True)
     for name, wanted in ({release: release for release in RELEASES} | NEEDS).items():
         folder = _folder(name)
         stamp = folder.parent / "installed"

@@ -35,9 +35,25 @@ def _remove(original: Function, args: Args, keywords: Keywords) -> Any:
     try:
         original(*args, **keywords)
     except FileNotFoundError:
-        safely(record, "delete", place, {"missing": True})
+        safely(lambda: record("delete", place, dict(_leniency(), missing=True)))
         raise
-    safely(record, "delete", place)
+    safely(lambda: record("delete", place, _leniency()))
+
+
+def _standard_callers(parameter: str) -> Tuple[List[Any], bool]:
+    """Those that have the parameter, and whether the standard library made the call at all."""
+    frames: List[Any] = []
+    frame: Any = sys._getframe(1)
+    while frame and stacks.kind(frame.f_code.co_filename) == "hidden":
+        if is_standard(frame.f_code.co_filename):
+            frames.append(frame)
+        frame = frame.f_back
+    return [each for each in frames if parameter in each.f_code.co_varnames], bool(frames)
+
+
+def _leniency() -> Dict[str, Any]:
+    removers, _ = _standard_callers("missing_ok")
+    return {"lenient": True} if removers and removers[0].f_locals["missing_ok"] else {}
 
 
 def _remove_tree(original: Function, args: Args, keywords: Keywords) -> Any:
@@ -78,15 +94,9 @@ def _made_folder(place: Place) -> None:
 
 def _strictness() -> Dict[str, Any]:
     """Says whether the call that the job made would fail if the folder were there."""
-    frames: List[Any] = []
-    frame: Any = sys._getframe(1)
-    while frame and stacks.kind(frame.f_code.co_filename) == "hidden":
-        if is_standard(frame.f_code.co_filename):
-            frames.append(frame)
-        frame = frame.f_back
-    makers = [each for each in frames if "exist_ok" in each.f_code.co_varnames]
+    makers, indirect = _standard_callers("exist_ok")
     is_parent = [each.f_code.co_name for each in makers[:2]] == ["makedirs"] * 2
-    strict = not makers[0].f_locals["exist_ok"] and not is_parent if makers else not frames
+    strict = not makers[0].f_locals["exist_ok"] and not is_parent if makers else not indirect
     return {"strict": True} if strict else {}
 
 

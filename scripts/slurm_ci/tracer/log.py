@@ -36,7 +36,8 @@ class Trace:
         self.path = os.path.join(folder, TRACES, self.id + ".trace")
         self.numbers = itertools.count(1)
         self.stacks: Dict[Any, int] = {}
-        self.outcomes: Dict[Tuple[int, str], int] = {}
+        self.ways: Dict[Tuple[int, str], Any] = {}
+        self.outcomes: Dict[Any, int] = {}
         self.gaps: Dict[Tuple[str, str], bool] = {}
         self.descriptor = self._open()
 

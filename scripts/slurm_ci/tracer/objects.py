@@ -109,8 +109,7 @@ def _accesses(
             yield "delete", bucket, entry["Key"], {}
     elif operation in ("ListObjects", "ListObjectsV2"):
         folder, _, start = parameters.get("Prefix", "").rpartition("/")
-        pattern = start + "*" if parameters.get("Delimiter") else start + "*/**"
-        yield "list", bucket, folder, {"pattern": pattern}
+        yield "list", bucket, folder, {"pattern": start + "*"}
         for entry in response.get("Contents", ()):
             yield "sighting", bucket, entry["Key"], _version(entry)
 

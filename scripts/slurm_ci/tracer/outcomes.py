@@ -26,12 +26,30 @@ _DISTRIBUTED = re.compile(r"^is_initialized$|distributed$")
 _USES_FILES = re.compile(
     r"_?(open|load|save|restore|resume|download|upload|from_pre)(_.*|trained)?"
 )
+_BROAD_ERRORS = {"OSError", "IOError", "EnvironmentError", "Exception", "BaseException"}
 _FILLS = ("append", "extend", "add", "insert", "update", "sort", "reverse", "remove", "pop")
 _CHOOSES = ("max", "min", "next", "pop")
 _COMPREHENSIONS = ("ListComp", "SetComp", "DictComp", "GeneratorExp")
 
-Act = Tuple[int, int, str, str]
-"""A statement's first and last line, the ranks that reach it, and "" or one of the MKDIRs."""
+
+class Guard(NamedTuple):
+    """A condition, apart from the answer, that must hold for a statement to be reached."""
+
+    test: Any
+    """None if its value at the time of the look says nothing."""
+    wanted: bool
+    ranks: str
+
+
+Guards = Tuple[Guard, ...]
+
+
+class Act(NamedTuple):
+    first: int
+    last: int
+    guards: Guards
+    makes: str = ""
+    """One of the MKDIRs, if that is all it does."""
 
 
 class Look(NamedTuple):
@@ -45,11 +63,17 @@ class Look(NamedTuple):
 class _Context(NamedTuple):
     decided: bool = False
     """Whether this code runs at all depends on the answer."""
-    ranks: str = EVERY
+    guards: Guards = ()
     tries: bool = False
+    allows_folder: bool = False
+    """It is no matter if a mkdir here finds the folder there."""
 
-    def among(self, ranks: str) -> "_Context":
-        return self if ranks == EVERY or self.ranks == MAIN else self._replace(ranks=ranks)
+    def given(self, *guards: Guard) -> "_Context":
+        new = (g for g in guards if (g.test or g.ranks != EVERY) and g not in self.guards)
+        return self._replace(guards=(*self.guards, *new))
+
+    def act(self, statement: Any, makes: str = "") -> Act:
+        return Act(statement.lineno, syntax.end(statement), self.guards, makes)
 
 
 def _header(statement: Any) -> List[Any]:
@@ -63,6 +87,50 @@ def _is_remark(call: Any) -> bool:
     name = syntax.name(call)
     to_terminal = not {"stdout", "stderr", "tqdm"}.isdisjoint(syntax.names(call.func))
     return bool(_SAYS.fullmatch(name) or _WAITS.fullmatch(name)) or to_terminal
+
+
+def _stored_from(line: int, statements: List[Any]) -> Set[str]:
+    """The variables and attributes that may be set once the line has run, also in a loop's next
+    round."""
+    loops = [s for s in statements if kind(s) in ("For", "AsyncFor", "While")]
+    first = min([line, *(s.lineno for s in loops if s.lineno <= line <= syntax.end(s))])
+    later = [part for s in statements if syntax.end(s) >= first for part in _header(s)]
+    nodes = syntax.walk(*later)
+    return {syntax.name(node) for node in nodes if kind(getattr(node, "ctx", None)) == "Store"}
+
+
+def _is_repeatable(call: Any) -> bool:
+    """Does it come to the same if two ranks do it, as with `touch` and `mkdir -p`?"""
+    name = syntax.name(call)
+    options = {keyword.arg: syntax.constant(keyword.value) for keyword in call.keywords}
+    texts = [syntax.constant(node) for node in syntax.walk(call)]
+    command = " ".join(text for text in texts[::-1] if isinstance(text, str))
+    if name == "touch":
+        return options.get("exist_ok", True) is True
+    if name == "unlink":
+        return options.get("missing_ok") is True
+    return re.match(r"mkdir (-p|--parents)\b[^;&|]*$", command) is not None
+
+
+def _picks(value: Any) -> bool:
+    nodes = syntax.walk(value)
+    return any(kind(n) in ("Subscript", "IfExp") or syntax.name(n) in _CHOOSES for n in nodes)
+
+
+def _shrugs_off(statement: Any) -> bool:
+    """Does a `try` go on as if nothing had happened when a folder turns out to be there?"""
+    if kind(statement) == "With":
+        return syntax.catches(statement)
+    for handler in getattr(statement, "handlers", ()):
+        words = set(syntax.names(handler))
+        if words & {"FileExistsError", "EEXIST", "isdir", "is_dir", "exists"}:
+            return True
+        if not handler.type or set(syntax.names(handler.type)) & _BROAD_ERRORS:
+            # What follows the failed call in the block would be skipped.
+            last = [syntax.name(call) for call in syntax.calls(statement.body[-1])]
+            ends = len(statement.body) == 1 or any(map(_MAKES_FOLDER.fullmatch, last))
+            return ends and kind(handler.body[-1]) != "Raise"
+    return False
 
 
 def _runs_alone(test: Any) -> bool:
@@ -83,8 +151,8 @@ def _shape(node: Any) -> Any:
 class Flow:
     def __init__(self, function: source.Function, look: Look) -> None:
         self.acts: Set[Act] = set()
-        self.returns: Set[str] = set()
-        """The ranks on which the function's caller gets something that depends on the answer."""
+        self.returns: Set[Guards] = set()
+        """When the function's caller gets something that depends on the answer."""
         self.choice: Optional[Act] = None
         """Where a file was picked by the answer, or the answer was kept."""
         self.memos: Set[Act] = set()
@@ -103,9 +171,10 @@ class Flow:
             results.append(None)
         self._results_differ = any(result != results[0] for result in results)
         self._statement, self._answers = self._find(own)
+        self._stored_later = _stored_from(look.line, own)
         self._block(function.body, _Context())
         if self._statement is None:
-            self.acts.add((look.line, look.line, EVERY, ""))
+            self.acts.add(Act(look.line, look.line, ()))
 
     def _find(self, own: List[Any]) -> Tuple[Any, List[Any]]:
         """The look's statement, and the expressions in it that give the answer."""
@@ -134,7 +203,7 @@ class Flow:
         return not self._entries.isdisjoint(syntax.variables(node))
 
     def _act(self, statement: Any, context: _Context, what: str = "") -> None:
-        self.acts.add((statement.lineno, syntax.end(statement), context.ranks, what))
+        self.acts.add(context.act(statement, what))
 
     def _block(self, statements: List[Any], context: _Context) -> _Context:
         """Returns the context of what follows, which an early exit changes."""
@@ -181,35 +250,48 @@ class Flow:
                 elif _USES_FILES.fullmatch(name) and (context.decided or self._depends(node)):
                     self._act(statement if not syntax.blocks(statement) else node, context)
             elif kind(node) in ("Yield", "YieldFrom") and (context.decided or self._depends(node)):
-                self.returns.add(context.ranks)
+                self.returns.add(context.guards)
 
     def _member(self, test: Any) -> None:
         """`name in os.listdir(folder)` asks about one name."""
         if self._depends(*test.comparators) and not self._is_entry(test):
             self.filters.append(filters.named(test.left, self._scope))
 
-    def _iterate(self, target: Any) -> None:
-        self._variables.update(syntax.variables(target))
-        self._entries.update(syntax.variables(target))
+    def _iterate(self, *targets: Any) -> None:
+        self._variables.update(syntax.variables(*targets))
+        self._entries.update(syntax.variables(*targets))
 
     def _filter(self, *tests: Any, negate: bool = False) -> None:
         found = [filters.read(t, self._scope, self._is_entry) for t in tests if self._is_entry(t)]
         if found and self._look.lists:
             self.filters.append(["not", *found] if negate else ["and", *found])
 
+    def _guard(self, test: Any, wanted: bool) -> Guard:
+        ranks = self._scope.ranks(test)
+        names = set(syntax.names(test))
+        changes = not names.isdisjoint(self._stored_later) or self._depends(test)
+        return Guard(None if changes else test, wanted, ranks if wanted else opposite(ranks))
+
+    def _beside(self, test: Any) -> List[Guard]:
+        """In `missing(path) and rank == 0` the answer counts on one rank, for both branches."""
+        parts = test.values if kind(test) == "BoolOp" else []
+        # What stands before the look itself has let the look happen.
+        begins = [n for n, part in enumerate(parts) if set(syntax.walk(part)) & set(self._answers)]
+        others = [part for part in parts[min(begins, default=0) :] if not self._depends(part)]
+        return [self._guard(part, kind(test.op) == "And") for part in others]
+
     def _branch(self, statement: Any, context: _Context) -> _Context:
         test, exits = statement.test, ("Return", "Raise", "Continue", "Break")
-        ranks = self._scope.ranks(test) if self._begun else EVERY
-        contexts = [context.among(ranks), context.among(opposite(ranks))]
+        contexts = [context, context]
         if self._depends(test):
-            # In `missing(path) and rank == 0`, the answer counts on one rank, for both branches.
-            either = kind(getattr(test, "op", None)) == "Or"
-            contexts = [contexts[either]._replace(decided=True)] * 2
+            contexts = [context.given(*self._beside(test))._replace(decided=True)] * 2
             skips = kind(statement.body[-1]) == "Continue" and len(statement.body) == 1
             if not statement.orelse:
                 self._filter(test, negate=skips)
         elif self._begun and _runs_alone(test):
             return self._block(statement.orelse, context)
+        elif self._begun:
+            contexts = [context.given(self._guard(test, wanted)) for wanted in (True, False)]
         before, after, had_broadcast = self._variables, set(), self.broadcasts
         leaves = []
         for index, block in enumerate((statement.body, statement.orelse)):
@@ -230,18 +312,24 @@ class Flow:
             idle = all(kind(each) in ("Pass", "Expr") for each in loop.body)
             if source.polls(loop) or (idle and len(syntax.calls(*loop.body)) == 0):
                 return context  # Waiting for the file ends the same way, whatever was seen first.
+        inside = {kind(each) for each in syntax.statements(loop.body)}
+        targets = [loop.target] if kind(loop) != "While" else []
         inner = context
         for _ in range(2):  # The second round sees what the first has left in the variables.
-            if self._depends(*_header(loop)):
+            if self._depends(getattr(loop, "test", None) or loop.iter):
                 inner = inner._replace(decided=True)
-                if kind(loop) != "While":
-                    self._iterate(loop.target)
+                self._iterate(*targets)
+            else:
+                self._variables.difference_update(syntax.variables(*targets))
             left = self._block(loop.body, inner)
             if not self._begun:
                 break
-        self._block(loop.orelse, left)
-        returns = any(kind(each) == "Return" for each in syntax.statements(loop.body))
-        return left if returns and left.decided else context
+            if left.decided and "Break" in inside:  # The answer says how far the loop gets.
+                inner = inner._replace(decided=True)
+        if inner.decided:
+            self._variables.update(syntax.variables(*targets))
+        self._block(loop.orelse, left if "Break" in inside else context)
+        return left if "Return" in inside and left.decided else context
 
     def _compound(self, statement: Any, context: _Context) -> _Context:
         for item in getattr(statement, "items", ()):
@@ -252,7 +340,9 @@ class Flow:
             inner = context._replace(decided=True)
         first, *others = syntax.blocks(statement)
         tries = context.tries or syntax.catches(statement)
-        inner = self._block(first, inner._replace(tries=tries))._replace(tries=context.tries)
+        allows = context.allows_folder or _shrugs_off(statement)
+        inner = self._block(first, inner._replace(tries=tries, allows_folder=allows))
+        inner = inner._replace(tries=context.tries, allows_folder=context.allows_folder)
         for block in others:
             self._block(block, inner)
         exits = any(kind(s) in ("Return", "Continue") for s in syntax.statements([statement]))
@@ -273,14 +363,16 @@ class Flow:
         if broadcasts and depends and not context.decided:
             # The main rank's answer replaces every other.
             self.broadcasts = True
-            self._act(statement, context.among(MAIN))
+            self._act(statement, context.given(Guard(None, True, MAIN)))
             targets = getattr(statement, "targets", []) if what == "Assign" else broadcasts[0].args
             self._variables -= set(syntax.variables(*targets))
         elif what in ("Assign", "AnnAssign", "AugAssign"):
             self._assign(statement, value, context)
         elif what == "Return":
             if depends or (context.decided and self._results_differ):
-                self.returns.add(context.ranks)
+                self.returns.add(context.guards)
+            if depends and _picks(value):
+                self.choice = context.act(statement)
         elif what in ("Raise", "Assert") and (depends or context.decided):
             self._act(statement, context)
         elif what == "Expr" and (depends or context.decided):
@@ -290,22 +382,18 @@ class Flow:
         targets = getattr(statement, "targets", None) or [statement.target]
         depends = value is not None and self._depends(value)
         if not depends and not context.decided:
-            if kind(statement) == "Assign" and context.ranks == EVERY:
+            if kind(statement) == "Assign" and all(g.ranks == EVERY for g in context.guards):
                 self._variables -= {target.id for target in targets if kind(target) == "Name"}
             return
-        if kind(value) == "IfExp":  # As in `latest = find() if rank == 0 else None`.
-            context = context.among(self._scope.ranks(value.test))
+        if kind(value) == "IfExp" and not self._depends(value.test):
+            context = context.given(self._guard(value.test, self._depends(value.body)))
         if depends and self._is_entry(value) and kind(value) not in _COMPREHENSIONS:
             self._entries.update(syntax.variables(*targets))
         for target in targets:
             for each in getattr(target, "elts", [target]):
                 self._store(each, statement, context)
-        picks = depends and any(
-            kind(node) in ("Subscript", "IfExp") or syntax.name(node) in _CHOOSES
-            for node in syntax.walk(value)
-        )
-        if picks or not self._look.lists:
-            self.choice = (statement.lineno, syntax.end(statement), context.ranks, "")
+        if (depends and _picks(value)) or not self._look.lists:
+            self.choice = context.act(statement)
 
     def _store(self, target: Any, statement: Any, context: _Context) -> None:
         holder = target.value if kind(target) in ("Subscript", "Starred") else target
@@ -313,23 +401,29 @@ class Flow:
         if kind(holder) == "Name" and holder.id not in outside:
             self._variables.add(holder.id)
         elif _shape(target) in self._returned:
-            self.memos.add((statement.lineno, syntax.end(statement), context.ranks, ""))
-            self.returns.add(context.ranks)
+            self.memos.add(context.act(statement))
+            self.returns.add(context.guards)
         else:
             self._act(statement, context)
 
     def _call(self, statement: Any, awaited: Any, context: _Context) -> None:
         call = awaited if kind(awaited) == "Call" else statement.value
-        if kind(call) != "Call" or call in self._answers or _is_remark(call):
+        if (
+            kind(call) != "Call"
+            or call in self._answers
+            or _is_remark(call)
+            or _is_repeatable(call)
+        ):
             return
         name, receiver = syntax.name(call), getattr(call.func, "value", None)
         if name in _FILLS and self._is_collection(receiver):
             self._variables.add(syntax.name(receiver))
         elif _MAKES_FOLDER.fullmatch(name) and not self._depends(call):
-            lenient = [k for k in call.keywords if k.arg == "exist_ok"]
-            if not context.tries and (not lenient or syntax.constant(lenient[0].value) is False):
+            given = [syntax.constant(k.value) for k in call.keywords if k.arg == "exist_ok"]
+            if given != [True] and not context.allows_folder:
                 direct = syntax.name(receiver) == "os" or (name == "mkdir" and not call.args)
-                self._act(statement, context, MKDIR if direct else MKDIR_HELPER)
+                certain = direct and given != [...] and len(call.args) < 3
+                self._act(statement, context, MKDIR if certain else MKDIR_HELPER)
         else:
             self._act(statement, context)
 

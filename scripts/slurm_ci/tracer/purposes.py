@@ -1,17 +1,31 @@
-"""Write down, once for each call stack, what depends on a look that is made from it.
+"""Write down, for a look at a file, what depends on its answer.
 
 The note is `["outcome", number, acts, filter]`. An act is a file, a first and a last line, the
 ranks that reach those lines, and what they do.
 """
 
-from typing import Any, List
+import sys
+from typing import Any, Dict, Iterator, List, NamedTuple, Optional, Set
 
-from . import log, stacks
-from .outcomes import Flow, Look
-from .scopes import EVERY
+from . import log, stacks, syntax, values
+from .outcomes import Act, Flow, Guards, Look
+from .scopes import EVERY, MAIN
 from .stacks import Raw
 
 _MOST_CALLERS = 8
+
+
+class _Step(NamedTuple):
+    """One function on the answer's way outwards."""
+
+    code: Any
+    line: int
+    flow: Flow
+    tests: List[Any]
+    variables: Set[str]
+
+
+_Truths = Dict[Any, Optional[bool]]
 
 
 def plumbing_call(raw: Raw) -> str:
@@ -28,44 +42,87 @@ def explain(stack: int, raw: Raw, callee: str, lists: bool, raises: bool) -> int
     """The number of the note, or 0 for a look that only waits."""
     if stacks.waits(stack):
         return 0
-    number = log.trace.outcomes.get((stack, callee))
+    if (stack, callee) not in log.trace.ways:
+        log.trace.ways[stack, callee] = list(_follow(raw, Look(0, callee, lists, raises)))
+    steps = log.trace.ways[stack, callee]
+    truths = _evaluate(steps)
+    key = (stack, callee, *truths.values())
+    number = log.trace.outcomes.get(key)
     if number is None:
         number = next(log.trace.numbers)
-        log.note("outcome", number, *_follow(raw, callee, lists, raises))
-        log.trace.outcomes[stack, callee] = number
+        filters = [["or", *step.flow.filters] for step in steps if step.flow.filters]
+        log.note("outcome", number, _acts(steps, truths), ["and", *filters])
+        log.trace.outcomes[key] = number
     return number
 
 
-def _follow(raw: Raw, callee: str, lists: bool, raises: bool) -> List[Any]:
+def _follow(raw: Raw, look: Look) -> Iterator[_Step]:
     """Follow the answer outwards, for as long as each function returns it."""
-    acts: List[List[Any]] = []
-    memos: List[List[Any]] = []
-    filters: List[Any] = ["and"]
-    ranks, callers = EVERY, 0
+    callers = 0
     for code, line in raw:
-        kind, file = stacks.kind(code.co_filename), stacks.file_of(code)
-        if kind == "plumbing":
-            callee = code.co_name
-        if kind == "plumbing" or (code.co_name.startswith("<") and code.co_name != "<module>"):
+        if stacks.kind(code.co_filename) == "plumbing":
+            look = look._replace(callee=code.co_name)
             continue
-        function = stacks.source(file).function(line or 0)
+        if code.co_name.startswith("<") and code.co_name != "<module>":
+            continue
+        function = stacks.source(stacks.file_of(code)).function(line or 0)
         if function is None or not function.body:
-            break
-        flow = Flow(function, Look(line or 0, callee, lists, raises))
-        found = sorted(flow.acts)
-        if flow.choice and not found and not flow.returns and kind == "other":
-            found = [flow.choice]  # Ranks that pick different files disagree, if only in print.
+            return
+        flow = Flow(function, look._replace(line=line or 0))
         callers += 1
-        if flow.returns and callers == _MOST_CALLERS:
-            found.append((line, line, EVERY, ""))
-        acts += [[file, a, b, who if ranks == EVERY else ranks, what] for a, b, who, what in found]
-        # What a getter has cached is of no account if its caller takes the main rank's value.
-        memos = [] if flow.broadcasts else memos + [[file, *memo] for memo in sorted(flow.memos)]
-        if flow.filters:
-            filters.append(["or", *flow.filters])
+        if callers == _MOST_CALLERS:
+            flow.acts.update(Act(line, line, guards) for guards in flow.returns)
+        reached = [*(act.guards for act in flow.acts | flow.memos), *flow.returns]
+        tests = list({guard.test for guards in reached for guard in guards if guard.test})
+        yield _Step(code, line, flow, tests, set(syntax.variables(*tests)))
         if not flow.returns or callers == _MOST_CALLERS:
+            return
+        look = look._replace(callee=code.co_name, raises=False)
+
+
+def _evaluate(steps: List[_Step]) -> _Truths:
+    truths: _Truths = {}
+    frame: Any = sys._getframe(1)
+    for step in steps:
+        while frame and (frame.f_code, frame.f_lineno) != (step.code, step.line):
+            frame = frame.f_back  # The frames that started this thread are not found.
+        if frame and step.tests:
+            found = values.variables(frame, step.variables)
+            truths.update((test, values.truth(test, found)) for test in step.tests)
+        frame = frame and frame.f_back
+    return truths
+
+
+def _ranks(guards: Guards, truths: _Truths, outer: str) -> Optional[str]:
+    """Those that get past the guards, as far as their values are unknown. None if not this one."""
+    if any(truths.get(guard.test) is (not guard.wanted) for guard in guards):
+        return None
+    unknown = [outer, *(guard.ranks for guard in guards if truths.get(guard.test) is None)]
+    return MAIN if MAIN in unknown else next((who for who in unknown[::-1] if who != EVERY), EVERY)
+
+
+def _acts(steps: List[_Step], truths: _Truths) -> List[Any]:
+    acts: List[Any] = []
+    memos: List[Any] = []
+    choices: List[Any] = []
+    outer, is_used = EVERY, False
+
+    def describe(step: _Step, found: Any) -> List[Any]:
+        file = stacks.file_of(step.code)
+        reached = ((act, _ranks(act.guards, truths, outer)) for act in found)
+        return sorted({(file, act.first, act.last, who, act.makes) for act, who in reached if who})
+
+    for step in steps:
+        flow = step.flow
+        acts += describe(step, flow.acts)
+        is_used = is_used or bool(flow.acts or flow.memos)
+        # What a getter has cached is of no account if its caller takes the main rank's value.
+        memos = [] if flow.broadcasts else memos + describe(step, flow.memos)
+        if flow.choice and stacks.kind(step.code.co_filename) == "other":
+            choices = describe(step, [flow.choice])
+        returning = {_ranks(guards, truths, outer) for guards in flow.returns} - {None}
+        if not returning:
             break
-        if ranks == EVERY and len(flow.returns) == 1:
-            [ranks] = flow.returns
-        callee, raises = code.co_name, False
-    return [acts + memos, filters]
+        outer = str(returning.pop()) if len(returning) == 1 else outer
+    # Ranks that pick different files disagree, even if all they do is print the name.
+    return acts + memos if is_used else choices

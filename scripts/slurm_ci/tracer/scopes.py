@@ -110,8 +110,8 @@ class Scope:
     def _compared(self, test: Any, depth: int) -> str:
         left, operator, right = test.left, kind(test.ops[0]), test.comparators[0]
         bounds = [syntax.constant(each) for each in getattr(right, "elts", [right])]
-        if bounds in ([None], [-1]):  # Asks whether there are ranks at all.
-            return EVERY
+        if bounds in ([None], [-1]) or (bounds, operator) in (([0], "GtE"), ([0], "Lt")):
+            return EVERY  # Asks whether there are ranks at all.
         if self.ranks(left, depth) == self.ranks(right, depth) == EVERY:
             # As in `if gpu == 0`, for the number that a launcher hands to each process.
             short = re.fullmatch(r".{1,2}|gpu|pid|idx|index", getattr(left, "id", ""))

@@ -71,6 +71,7 @@ def test_a_release_is_judged_alike_whichever_rank_is_late(tmp_path, library, fix
         ("transformers_best.py", 1),
         ("accelerate_rotation.py", "--resume"),
         ("lightning_trainer.py", ""),
+        ("library_extras.py", ""),
         ("deepspeed_engine.py", ""),
     ],
 )

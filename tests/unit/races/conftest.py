@@ -23,7 +23,8 @@ def load(name="out/state"): return Path(name).read_text()
 def traced(tmp_path, monkeypatch):
     """Run `job.py` under the tracer for real, by default with a plain `python job.py`."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
+    python = Path(os.environ.get("TRACED_PYTHON", sys.executable))
+    monkeypatch.setenv("PATH", f"{python.parent}:{os.environ['PATH']}")
 
     def run(source, shell="python job.py", fixed=False, status=0, **settings):
         for folder in ("out", "trace"):

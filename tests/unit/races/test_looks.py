@@ -29,6 +29,39 @@ RACY = {
         "n = 0\nwhile Path(f'out/version_{n}').is_dir(): n += 1\n"
         "os.makedirs(f'out/version_{n}', exist_ok=True)",
     ),
+    "a free number is counted up to": (
+        "read-write",
+        "for n in range(9):\n    if not os.path.exists(f'out/run{n}'): break\n"
+        "os.makedirs(f'out/run{n}', exist_ok=True)",
+    ),
+    "makedirs in a try that gives the save up": (
+        "write-write",
+        "try:\n    if not os.path.exists('out/a'): os.makedirs('out/a')\n"
+        "    save(f'out/a/{RANK}')\n"
+        "except Exception: print('not saved')",
+    ),
+    "a helper picks the latest, which is only printed": (
+        "read-write",
+        "def latest(): return sorted(os.listdir('out'))[-1]\n" + SAVES + "print(latest())",
+    ),
+    "the newest is counted down to": (
+        "read-write",
+        SAVES + "for n in (3, 2, 1):\n    if os.path.exists(f'out/step-{n}.pt'): break\nuse(n)",
+    ),
+    "makedirs in a try for another error": (
+        "write-write",
+        "try:\n    if not os.path.exists('out/a'): os.makedirs('out/a')\n"
+        "except KeyboardInterrupt: pass",
+    ),
+    "exist_ok that is off": (
+        "write-write",
+        "again = False\nif not os.path.exists('out/a'): os.makedirs('out/a', exist_ok=again)",
+    ),
+    "a group's rank that is 0 on both": (
+        "duplicate-fetch",
+        "def main(node_rank):\n    if node_rank == 0 and not os.path.exists('out/a'):\n"
+        "        save('out/a')\nmain(RANK // 2)",
+    ),
     "a name is chosen and only printed": (
         "read-write",
         "name = 'b' if os.path.isfile('out/step-2.pt') else 'a'\nprint(name)\n" + SAVES,
@@ -158,6 +191,27 @@ CORRECT = {
         "def rotate():\n    oldest = min(glob.glob('out/*.pt'), default='')\n"
         "    if RANK != 0: return\n    os.remove(oldest)\nrotate()"
     ),
+    "a loop's variable is used again for something else": (
+        "for name in os.listdir('out'):\n    if name.endswith('.pt') and RANK == 0: use(name)\n"
+        "for name in 'ab': use(name)\n" + SAVES
+    ),
+    "the answer is broadcast if there are ranks": (
+        "def agreed(world_size):\n    found = os.path.exists('out/step-2.pt')\n"
+        "    if world_size == 1: return found\n    return broadcast(found)\nuse(agreed(2))\n"
+        + SAVES
+    ),
+    "mkdir -p": "if not os.path.isdir('out/a'): subprocess.run(['mkdir', '-p', 'out/a'])",
+    "a log is touched if missing": (
+        "log = Path('out/log.txt')\nif not log.exists(): log.touch()\nlog.open('a').write('line')"
+    ),
+    "missing_ok": "Path('out/step-1.pt').unlink(missing_ok=True)",
+    "a parameter that is true on one rank": (
+        "def setup(create):\n    if not os.path.isdir('out/a') and create: os.mkdir('out/a')\n"
+        "setup(RANK == 0)"
+    ),
+    "an option that is off": (
+        "state.resume = False\nif os.path.exists('out/step-2.pt') and state.resume: use()\n" + SAVES
+    ),
     "a flag with any name": (
         "tidies = int(os.environ['RANK']) == 0\nnames = os.listdir('out')\n"
         "if tidies: use(names)\n" + SAVES
@@ -258,3 +312,29 @@ def test_only_a_process_rank_excuses_a_fetch(traced, setup, condition, racy, joi
 )
 def test_not_every_append_is_a_line_of_a_log(traced, source):
     assert rules(traced, source, ORDERS[0])
+
+
+@pytest.mark.parametrize("order", ORDERS, ids=["0 first", "1 first"])
+@pytest.mark.parametrize(("dp_rank", "racy"), [("RANK // 2", True), ("RANK % 2", False)])
+def test_a_groups_rank_counts_by_its_value(traced, order, dp_rank, racy):
+    source = (
+        "def fetch(dp_rank):\n    if not os.path.exists('out/a'):\n        if dp_rank == 0:\n"
+        f"            save('out/a')\nfetch({dp_rank})"
+    )
+    assert bool(rules(traced, source, order)) == racy
+
+
+def test_reading_a_condition_runs_no_property_and_keeps_no_variable_alive(traced):
+    source = """
+        import weakref
+        class Options:
+            @property
+            def resume(self): sys.exit("a property ran")
+        def load_if_there(options, wanted):
+            big = Options(); alive = weakref.ref(big)
+            if os.path.exists("out/a") and wanted and options.resume: load()
+            del big
+            assert alive() is None
+        load_if_there(Options(), True); save()
+    """
+    assert traced(source).data["gaps"] == []

@@ -10,7 +10,7 @@ from slurm_ci.checks.races.model import Race, Run
 from slurm_ci.checks.races.publishing import EarlyPublish
 from slurm_ci.checks.races.replay import Replay
 from slurm_ci.checks.races.sightings import Sightings
-from slurm_ci.checks.races.tools import is_tools
+from slurm_ci.checks.races.tools import without_tools
 from slurm_ci.config.races import Rule
 
 
@@ -31,8 +31,7 @@ def analyse(run: Run) -> tuple[list[Race], Sightings]:
     find_misses(run)
     replay.play()
     races += looks.races(races)
-    own = [race for race in races if not (is_tools(race.first) or is_tools(race.second))]
-    return own, replay.sightings
+    return without_tools(run, races), replay.sightings
 
 
 def without_consequences(races: list[Race]) -> list[Race]:

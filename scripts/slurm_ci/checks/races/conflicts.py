@@ -32,6 +32,8 @@ def _repeats(access: Access, earlier: Access) -> bool:
 
 
 def _rule(change: Access, other: Access) -> Rule | None:
+    if change.lenient and other.lenient:
+        return None
     if change.kind is Kind.DELETE or other.kind is Kind.DELETE:
         return None if other.tolerant and other.missing else Rule.DELETE_USE
     if other.kind in (Kind.READ, Kind.LIST, Kind.CHECK):

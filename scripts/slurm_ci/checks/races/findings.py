@@ -110,11 +110,11 @@ class Findings:
         if rule is Rule.EARLY_PUBLISH:
             pair = [self._access(first, "publishes"), self._access(second, "writes")]
         else:
-            fetches = rule is Rule.DUPLICATE_FETCH
+            fetches = _is_fetch(rule, first)
             pair = [
                 self._access(a, "fetches" * (fetches and bool(a.guards))) for a in (first, second)
             ]
-        wasted = _wasted(races) if rule is Rule.DUPLICATE_FETCH else None
+        wasted = _wasted(races) if _is_fetch(rule, first) else None
         ordering = self._ordering(first, second)
         site = ordering and ordering.stack and next(filter(None, self._sites(ordering.stack)), None)
         ranks = {
@@ -135,15 +135,22 @@ class Findings:
         }
 
 
+def _is_fetch(rule: Rule, first: Access) -> bool:
+    """A link or a log's first line is made if it is missing too, but comes from nowhere."""
+    return rule is Rule.DUPLICATE_FETCH and not (first.symlink or first.journal)
+
+
 def _fix(rule: Rule, first: Access, second: Access) -> str:
-    looks = second.kind in (Kind.CHECK, Kind.LIST) and not second.misses
+    looks = second.kind in (Kind.CHECK, Kind.LIST)
+    if rule is Rule.DUPLICATE_FETCH and not _is_fetch(rule, first):
+        return _FIXES[Rule.WRITE_WRITE]
     if (
         rule is Rule.WRITE_WRITE
         and first.kind is Kind.MKDIR
         and (looks or second.kind is Kind.MKDIR)
     ):
         return _MKDIR_FIX
-    if rule is Rule.READ_WRITE and looks:
+    if rule is Rule.READ_WRITE and looks and (first.kind is Kind.MKDIR or not second.misses):
         return _LOOK_FIX
     return _FOLDER_FIX if rule is Rule.READ_WRITE and first.kind is Kind.MKDIR else _FIXES[rule]
 

@@ -65,7 +65,7 @@ def find_guards(run: Run) -> None:
                 looks[node][access.stack, access.missing] = access
             elif kind in (Kind.WRITE, Kind.REPLACE) and node in looks and not access.touches:
                 access.guards = _guards(access, (a for a in looks[node].values() if a.missing))
-            elif kind is Kind.DELETE:
+            elif kind is Kind.DELETE and not access.lenient:
                 found = [look for look in looks.get(node, {}).values() if not look.missing]
                 if access.folder and "rank" not in node.name:
                     above = looks.get(node.parent, {}).values()

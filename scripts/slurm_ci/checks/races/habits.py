@@ -98,4 +98,5 @@ class Habits:
         misses = self._missed.get((write.strand.process, look.node), ())
         same = any(self._site(miss.stack) == self._site(look.stack) for miss in misses)
         inner = set(write.stack.frames).difference(look.stack.frames)
-        return same and not any(frame.conditions for frame in inner)
+        passed = {line for frame in look.stack.frames for line in (frame.line, *frame.conditions)}
+        return same and all(passed.issuperset(frame.conditions) for frame in inner)

@@ -163,6 +163,9 @@ class Access:
     """A write that adds lines to a log."""
     strict: bool = False
     """A mkdir that fails, and lets the job fail, if the folder is there."""
+    lenient: bool = False
+    """A removal that takes a missing file for done."""
+    symlink: bool = False
     locked: bool = False
     """Made while the process held a file lock."""
     rechecked: bool = False

@@ -32,6 +32,8 @@ _FLAGS = (
     "measures",
     "implied",
     "bulk",
+    "lenient",
+    "symlink",
     "asks",
     "pattern",
     "had",

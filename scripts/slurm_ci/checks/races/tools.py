@@ -3,7 +3,7 @@
 import re
 from functools import lru_cache
 
-from slurm_ci.checks.races.model import Access, Kind, Stack
+from slurm_ci.checks.races.model import Access, Kind, Node, Process, Race, Run, Stack
 
 _TOOLS = re.compile(
     r"/(triton|numba|cupy|coverage|_pytest|pip|setuptools|pkg_resources"
@@ -14,6 +14,8 @@ _TOOLS = re.compile(
 )
 # These climb to the first folder that exists, so one that appears meanwhile changes nothing.
 _HARMLESS_LOOKS = {("torch/distributed/checkpoint/filesystem.py", "validate_checkpoint_id")}
+# Any number of processes may download from the Hugging Face Hub into one place at once.
+_HUB = re.compile(r"/huggingface_hub/(?!serialization/|hub_mixin)")
 _NEAR = 5
 
 
@@ -38,6 +40,24 @@ def is_tools(access: Access) -> bool:
     """Only outside the folders that `watch` names: there, everything counts."""
     looks = access.kind in (Kind.CHECK, Kind.LIST)
     return access.implied and (_is_tool(access.stack) or (looks and _is_import(access.stack)))
+
+
+@lru_cache(maxsize=4096)
+def _is_hub(stack: Stack) -> bool:
+    return any(_HUB.search(frame.file) for frame in stack.frames[:2] if frame.kind == "library")
+
+
+def without_tools(run: Run, races: list[Race]) -> list[Race]:
+    asked_hub: set[tuple[Process, Node]] = set()
+    if races:
+        asked_hub = {(a.strand.process, a.node) for a in run.accesses() if _is_hub(a.stack)}
+
+    def is_safe(one: Access, other: Access) -> bool:
+        both_asked = _is_hub(one.stack) and (other.strand.process, other.node) in asked_hub
+        reads = other.kind in (Kind.READ, Kind.CHECK, Kind.LIST)
+        return is_tools(one) or (both_asked and (reads or _is_hub(other.stack)))
+
+    return [r for r in races if not (is_safe(r.first, r.second) or is_safe(r.second, r.first))]
 
 
 def is_harmless(stack: Stack) -> bool:

@@ -367,6 +367,17 @@ def download_of_an_unfinished_upload(job):
         job.s3.download_file(**job.key("state"), Filename=str(job.folder / f"copy-{job.rank}"))
 
 
+@pattern("read-write")
+def newest_object_chosen_during_an_upload(job):
+    job.start()
+    if job.rank == 0:
+        job.s3.put_object(**job.key("step-2/state"), Body=DATA)
+    job.s3.put_object(**job.key(f"notes-{job.rank}"), Body=DATA)
+    job.sync()
+    found = job.s3.list_objects_v2(Bucket="races", Prefix=f"{job.folder.name}/step-")
+    job.newest = max((entry["Key"] for entry in found.get("Contents", ())), default=None)
+
+
 @pattern("duplicate-fetch")
 def cache_filled_by_whoever_misses(job):
     path = job.folder / "tokenizer"
