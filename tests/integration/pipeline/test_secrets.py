@@ -129,3 +129,12 @@ def test_coverage_is_judged_though_a_secret_is_part_of_its_paths(project):
     ran = project.call("run", env={"ORG": "tasks/job"})
     assert (ran.status, ran.result["checks"][0]["data"]["percent"]) == (0, 100)
     assert not list((project.folder / "cache").rglob(".coverage"))
+
+
+def test_a_failed_test_counts_though_its_junit_file_is_withheld(project):
+    xml = "<testsuite><testcase name='a'><failure message='$TOKEN'/></testcase></testsuite>"
+    run = f'echo "{xml}" | iconv -t utf-16 >"$SLURM_CI_OUTPUT/junit.xml"'
+    ran = project.run({"job": {"where": "login", "run": run, "secrets": "TOKEN"}}, env=SECRETS)
+    assert (ran.status, (ran.out / "artifacts/job/junit.xml").exists()) == (1, False)
+    assert "junit" in ran.jobs["job"]["reason"]
+    assert holders(ran.out, SECRETS["TOKEN"]) == set()
