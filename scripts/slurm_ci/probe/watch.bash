@@ -134,7 +134,7 @@ _slurm_ci_keep_variables() {
         esac
         _slurm_ci_use_shims "$1"
     elif [[ ${PYTHONPATH-}: != "$__site":* ]]; then
-        if [[ -z ${PYTHONPATH+set} ]] || builtin compgen -e PYTHONPATH >/dev/null; then
+        if [[ -z ${PYTHONPATH+set} || $(builtin declare -p PYTHONPATH) == "declare -x"* ]]; then
             builtin export PYTHONPATH="$__site${PYTHONPATH:+:$PYTHONPATH}"
         else
             _slurm_ci_use_shims "$1"
