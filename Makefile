@@ -58,7 +58,7 @@ integration: setup ## Run the tests on real Slurm, containers, act and a browser
 slow: setup releases example-inputs ## Run the tests that are too long for `make test`
 	$(BIN)/pytest -n 2 -m slow
 
-test-training: $(TORCH) ## Of those, only the training runs with planted bugs
+test-training: $(TORCH) releases ## Of those, only the training runs with planted bugs
 	$(BIN)/pytest -m slow tests/integration/golden
 
 test-races: setup releases ## Of those, only the race check: real releases, and each pattern ten times

@@ -107,7 +107,7 @@ class Link:
     def _ask(
         self, connection: Connection, operation: str, data: bytes | None, args: dict[str, Any]
     ) -> Answer:
-        seconds = self._deadline(operation) + sum(args.get(name) or 0 for name in _WAITS)
+        seconds = self._deadline(operation, sum(args.get(name) or 0 for name in _WAITS))
         try:
             return connection.ask(operation, data, **args).result(seconds)
         except TimeoutError:
@@ -118,13 +118,12 @@ class Link:
                 "outage",
             ) from None
 
-    def _deadline(self, operation: str) -> float:
-        if (
-            self._hung
-        ):  # What is left is to stop and to clean up, which must not wait as long again.
-            return _DEADLINE_AFTER_A_HANG
+    def _deadline(self, operation: str, may_wait: float) -> float:
+        # After a hang, what is left is to stop and to clean up, which must not wait as long again.
+        if self._hung:
+            return _DEADLINE_AFTER_A_HANG + min(may_wait, _DEADLINE_AFTER_A_HANG)
         seconds = max(self._outage, _SHORTEST_DEADLINE)
-        return seconds if operation in _QUICK else _BULK_FACTOR * seconds
+        return may_wait + (seconds if operation in _QUICK else _BULK_FACTOR * seconds)
 
     def establish(self, operation: str, **args: Any) -> Any:
         """Call now, and again first thing on every later connection."""
