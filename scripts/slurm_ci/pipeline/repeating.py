@@ -93,3 +93,10 @@ def adopt(
                 first.update(reason=f"the {attempt.leg} run: {outcome.reason}")
             break
     return [] if first.retry else ran
+
+
+def release(station: Station, unused: Sequence[Blueprint]) -> None:
+    """Remove the trees of the repeats that found no time in the allocation."""
+    if unused:
+        attempts = [{"key": b.paths.key, "workdir": b.workdir, "patterns": []} for b in unused]
+        station.link.call("trees.release", attempts=attempts, scratch=[b.scratch for b in unused])

@@ -175,6 +175,7 @@ class TaskRunner:
         if repeats and not any(each.leg for each in self._state.attempts):
             lenient = self._task.job.allow_step_failures
             self._state.attempts += tuple(repeating.adopt(self._station, attempt, repeats, lenient))
+            repeating.release(self._station, [b for b in following if not self._has(b.paths.key)])
         return runner
 
     def _draw(self, attempt: AttemptState) -> Blueprint:

@@ -99,6 +99,17 @@ def test_a_folder_that_is_made_long_before_its_save_is_no_save(run):
     assert run("after-save", *save(1), "step-2", "pause", {})["fired"] == "step-1"
 
 
+def test_during_save_waits_for_the_first_file_of_a_new_folder(run):
+    assert run("during-save", *save(1), "pause", "step-2", {})["fired"] is None
+
+
+def test_a_pause_between_two_files_of_a_later_save_is_not_its_end(run):
+    first = {"step-1/model.pt": archive("long" * 99), "step-1/optim.pt": archive()}
+    second = [{"step-2/model.pt": archive()}, "pause", {}, {"step-2/optim.pt": archive()}]
+    left = run("after-save", first, *second)
+    assert (left["fired"], left["unfinished"]) == ("step-2/optim.pt", [])
+
+
 def test_during_save_waits_for_another_if_a_save_ended_before_the_job_froze(run):
     left = run("during-save", *save(1), save(2)[0], "racing", save(2)[1], *save(3))
     assert (left["fired"], left["mid_save"]) == ("step-3", True)

@@ -72,7 +72,7 @@ def _hold_after_save(watch: "_Watch", first_save: Listing, hold: Hold) -> Option
 
 
 def _hold_during_save(watch: "_Watch", changed: Set[str], hold: Hold) -> Optional[str]:
-    written = [name for name in changed if name in watch.listing]
+    written = [name for name in changed if watch.listing.get(name, _EMPTY_FOLDER) != _EMPTY_FOLDER]
     units = [unit for unit in watch.unfinished if any(_within(name, unit) for name in written)]
 
     def confirmed() -> bool:
@@ -87,7 +87,7 @@ def _between_saves(watch: "_Watch", first_save: Listing, still: bool) -> bool:
     if not watch.whole or watch.torn:
         return False
     if still:  # Unless the newest has files and lacks some: an older one may have been pruned.
-        newest = max(watch.listing, key=watch.listing.__getitem__)
+        newest = max(watch.listing, key=lambda name: watch.listing[name][1])
         return not any(_within(newest, unit) for unit in watch.unfinished)
     return not (
         watch.unfinished or _half_overwritten(watch.listing, first_save) or _newest_has_fewer(watch)
