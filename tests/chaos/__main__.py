@@ -63,7 +63,7 @@ def _mutant(name, schedules, folder, parallel):
     mutation = MUTATIONS[name]
     package = copy_package(folder / "package", without=name)
     played = list(play_all(schedules, package, folder, parallel))
-    caught = [one for one in played if mutation.breach in dict(one.breaches)]
+    caught = [one for one in played if mutation.is_caught_by(one.breaches)]
     print(
         f"Without the {name}: {mutation.breach.value} in {len(caught)} of {len(played)} schedules"
     )

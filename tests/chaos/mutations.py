@@ -19,6 +19,10 @@ class Mutation:
     """The kind of fault that this defence is for."""
     breach: Breach
 
+    def is_caught_by(self, breaches):
+        """A mutant that breaks the run before the fault has fired shows nothing of the oracles."""
+        return self.breach in dict(breaches) and Breach.MISFIRE not in dict(breaches)
+
 
 MUTATIONS = {
     "tag": Mutation(
@@ -31,7 +35,7 @@ MUTATIONS = {
     "lease": Mutation(
         "agent/lease.py",
         "\n    def ended(self)",
-        "Watch.ended = lambda self: None",
+        "Watch.ended = lambda self, real=Watch.ended: real(self) and None",
         "vanish",
         Breach.LEAK,
     ),

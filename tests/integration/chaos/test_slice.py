@@ -55,7 +55,7 @@ def test_the_promises_hold_and_each_defence_is_needed(trials):
         assert not played[name].breaches, str(played[name])
         assert played[name].lines, name
     for name, mutation in MUTATIONS.items():
-        assert mutation.breach in dict(played["without", name].breaches), f"{name} went unnoticed"
+        assert mutation.is_caught_by(played["without", name].breaches), str(played["without", name])
 
 
 def test_the_full_run_reaches_every_fault_at_every_stage_that_it_suits():
