@@ -20,10 +20,12 @@ _folders: Dict[str, Place] = {}
 
 
 def absorbs(place: Place, status: Optional[os.stat_result]) -> bool:
-    """Is this read of a file recorded as part of its data set?"""
+    """Is this read of a file recorded as part of its data set, or of no interest?"""
     watch = accesses.watch
     if not (place.implied and status and watch.is_old(status) and stat.S_ISREG(status.st_mode)):
         return False
+    if place.path.endswith(".py"):  # Read for a traceback, as `import torch` does.
+        return True
     parent = folder = place.path.rpartition("/")[0]
     while folder and folder not in _folders:
         folder = folder.rpartition("/")[0]

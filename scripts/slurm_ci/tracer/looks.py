@@ -70,15 +70,16 @@ def _checked(args: Args, keywords: Keywords, follows: bool, status: Any) -> None
     if not place:
         return
     found = paths.status(place.path) if status is True else status or None
-    # A transfer looks at its files for its own reasons, which are no test by the job.
-    if bulk.absorbs(place, found) or stacks.in_transfer():
+    if bulk.absorbs(place, found):
+        return
+    raw = stacks.take()
+    if stacks.in_transfer(raw):  # It looks at its files for its own reasons, not the job's.
         return
     facts = accesses.seen(found)
     measures = asker in _MEASURES and not isinstance(status, bool)
     if measures or asker == "glob":
         facts["measures"] = True
-    raw = stacks.take()
-    library = purposes.plumbing_call(raw)
+    library = stacks.plumbing_call(raw)
     if library and asker != "glob":  # fsspec answers every question with a stat.
         asker, measures = library, False
     if _QUESTIONS.get(asker):
@@ -125,7 +126,10 @@ def _list(original: Function, args: Args, keywords: Keywords) -> Any:
 
 
 def _listed(place: Place, entries: Any, hooked: str) -> Any:
-    raw, asker, pattern = stacks.take(), _asker(), log.strand().pattern
+    asker, pattern = _asker(), log.strand().pattern
+    if place.implied and asker not in _LISTINGS and asker not in _COPIES:
+        return entries  # As in importlib's search of every folder on the path.
+    raw = stacks.take()
     stack = stacks.number(raw)
     facts: Dict[str, Any] = {}
     if pattern is not None:

@@ -6,7 +6,7 @@ from typing import Any, Callable, Dict, List, Optional, Sequence
 
 from . import filelocks, groups, lineage, log, stacks
 from .groups import ALL, FROM_ROOT, TO_ROOT, Group, Pending
-from .patching import Args, Function, Keywords, argument, around, safely, when_imported
+from .patching import Args, Function, Keywords, argument, around, safely
 
 # Which way each collective orders, and where its root stands among the arguments, `self` included:
 # in the form for buffers, and in the form for Python objects.
@@ -191,7 +191,7 @@ class _Hooks:
                 self._arrive(self._requests.pop(handle), each)
 
 
-def _patch(mpi: Any) -> None:
+def patch(mpi: Any) -> None:
     hooks = _Hooks(mpi)
     for kind in (mpi.Comm, mpi.Intracomm, mpi.Cartcomm):
         methods = _Methods(kind)
@@ -216,7 +216,3 @@ def _patch(mpi: Any) -> None:
         around(methods, verb + "all", hooks.waits("statuses", many=True))
         around(methods, verb + "some", hooks.waits("statuses", many=True))
     hooks.started()
-
-
-def install() -> None:
-    when_imported("mpi4py.MPI", _patch)

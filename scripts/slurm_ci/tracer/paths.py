@@ -6,7 +6,7 @@ import stat
 from io import FileIO
 from os import lstat as _lstat
 from os import readlink as _readlink
-from typing import Any, Dict, List, Mapping, NamedTuple, Optional, Sequence, Tuple
+from typing import Any, Dict, List, Mapping, NamedTuple, Optional, Sequence, Set, Tuple
 
 # Every other kind of file system counts as shared: a false alarm is better than a missed race.
 _LOCAL = re.compile(r"ext[234]|xfs|btrfs|zfs|f2fs|tmpfs|ramfs|overlay|rootfs|vfat|exfat|jfs")
@@ -88,6 +88,9 @@ class Mounts:
     def read(cls) -> "Mounts":
         return cls(os.fsdecode(content("/proc/self/mountinfo")), machine())
 
+    def is_point(self, real: str) -> bool:
+        return real in self._names
+
     def identify(self, real: str) -> str:
         real = point = real.rstrip("/")
         while point and point not in self._names:
@@ -127,6 +130,7 @@ class Watch:
         self._folders = [folder.rstrip("/") for folder in real]
         self._identities = list({*self._given, *map(self._mounts.identify, real)})
         self._plain = {}
+        self._outside: Set[str] = set()
 
     def identify(self, real: str) -> str:
         return self._mounts.identify(real)
@@ -171,6 +175,23 @@ class Watch:
         return place, [found for found in map(self._place, links) if found]
 
     def _place(self, real: str) -> Optional[Place]:
+        folder = real.rpartition("/")[0]
+        if folder in self._outside and not self._mounts.is_point(real):
+            return None
+        place = self._classify(real)
+        if place is None and self._holds_nothing(folder):
+            if len(self._outside) > _MOST_CACHED:
+                self._outside = set()
+            self._outside.add(folder)
+        return place
+
+    def _holds_nothing(self, folder: str) -> bool:
+        """Is no entry of this folder watched, whatever its name?"""
+        above = {root.rpartition("/")[0] for root in (*self._folders, *self._identities)}
+        is_parent = folder in above or self._mounts.identify(folder) in above
+        return not is_parent and self._classify(folder + "/\0") is None
+
+    def _classify(self, real: str) -> Optional[Place]:
         identity = self._mounts.identify(real)
         watched = any(inside(real, folder) for folder in self._folders) or any(
             inside(identity, root) for root in self._identities

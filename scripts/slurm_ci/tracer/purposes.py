@@ -28,16 +28,6 @@ class _Step(NamedTuple):
 _Truths = Dict[Any, Optional[bool]]
 
 
-def plumbing_call(raw: Raw) -> str:
-    """The function that the job called, if a library such as fsspec makes the look for it."""
-    name = ""
-    for code, _ in raw:
-        if stacks.kind(code.co_filename) != "plumbing":
-            break
-        name = code.co_name
-    return name
-
-
 def explain(stack: int, raw: Raw, callee: str, lists: bool, raises: bool) -> int:
     """The number of the note, or 0 for a look that only waits."""
     if stacks.waits(stack):
@@ -83,7 +73,7 @@ def _follow(raw: Raw, look: Look) -> Iterator[_Step]:
 def _evaluate(steps: List[_Step]) -> _Truths:
     truths: _Truths = {}
     frame: Any = sys._getframe(1)
-    for step in steps:
+    for step in steps if any(step.tests for step in steps) else ():
         while frame and (frame.f_code, frame.f_lineno) != (step.code, step.line):
             frame = frame.f_back  # The frames that started this thread are not found.
         if frame and step.tests:

@@ -88,9 +88,19 @@ def caller() -> int:
     return found
 
 
-def in_transfer() -> bool:
+def in_transfer(raw: Optional[Raw] = None) -> bool:
     """Is the hooked function called for one of boto3's managed uploads or downloads?"""
-    return any("/s3transfer/" in code.co_filename for code, _ in take()[:8])
+    return any("/s3transfer/" in code.co_filename for code, _ in (raw or take())[:8])
+
+
+def plumbing_call(raw: Raw) -> str:
+    """The function that the job called, if a library such as fsspec makes the look for it."""
+    name = ""
+    for code, _ in raw:
+        if kind(code.co_filename) != "plumbing":
+            break
+        name = code.co_name
+    return name
 
 
 def user_calls() -> bool:

@@ -2,6 +2,7 @@
 
 import json
 import os
+from typing import Any
 
 from . import (
     accesses,
@@ -12,16 +13,15 @@ from . import (
     lineage,
     log,
     looks,
-    mpi,
     objects,
     paths,
     pipes,
     processes,
     threads,
 )
-from .patching import safely
+from .patching import safely, when_imported
 
-_PARTS = (files, looks, entries, threads, processes, pipes, formats, objects, collectives, mpi)
+_PARTS = (files, looks, entries, threads, processes, pipes, formats, objects, collectives)
 
 
 def start(folder: str) -> None:
@@ -32,3 +32,10 @@ def start(folder: str) -> None:
     lineage.begin(folder)
     for part in _PARTS:
         safely(part.install)
+    when_imported("mpi4py.MPI", _patch_mpi)
+
+
+def _patch_mpi(module: Any) -> None:
+    from . import mpi
+
+    mpi.patch(module)

@@ -191,18 +191,21 @@ class RacingLooks:
     def races(self, others: list[Race]) -> list[Race]:
         """After the replay. A file that is in one of the `others` needs no second finding."""
         told = {access.node for race in others for access in (race.first, race.second)}
-        found = {}
-        for key, change in self._pairs.items():
-            look, life = key[0], change.life
-            if (life and not life.was_absent) or change.access.node in told:
+        found: dict[tuple[Strand, Node, bool], dict[Access, Race]] = defaultdict(dict)
+        for (look, node, removes), change in sorted(self._pairs.items(), key=_by_position):
+            if (change.life and not change.life.was_absent) or change.access.node in told:
                 continue
-            if look.kind is Kind.LIST or look.node not in told:
-                found[key] = self._rule(look, change)
+            # A strand's first look at a change stands for its later ones.
+            earlier = found[look.strand, node, removes]
+            is_told = change.access in earlier or (look.kind is not Kind.LIST and look.node in told)
+            if not is_told and (rule := self._rule(look, change)):
+                earlier[change.access] = Race(rule, change.access, look)
         # A file that comes and goes, such as a temporary one, is said once.
         return [
-            Race(rule, self._pairs[look, node, removes].access, look)
-            for (look, node, removes), rule in found.items()
-            if rule and not (removes and found.get((look, node, False)))
+            race
+            for (strand, node, removes), races in found.items()
+            for race in races.values()
+            if not (removes and found.get((strand, node, False)))
         ]
 
     def _rule(self, look: Access, change: _Change) -> Rule | None:
@@ -223,6 +226,10 @@ class RacingLooks:
         if access.kind is not Kind.MKDIR and habits.would_fetch(access, look):
             return Rule.DUPLICATE_FETCH
         return Rule.READ_WRITE
+
+
+def _by_position(pair: tuple[tuple[Access, Node, bool], _Change]) -> int:
+    return pair[0][0].position
 
 
 def _is_before(access: Access, look: Access, then: Clock) -> bool:

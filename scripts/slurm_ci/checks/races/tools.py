@@ -4,6 +4,7 @@ import re
 from functools import lru_cache
 
 from slurm_ci.checks.races.model import Access, Kind, Node, Process, Race, Run, Stack
+from slurm_ci.checks.races.names import DATA
 
 _TOOLS = re.compile(
     r"/(triton|numba|cupy|coverage|_pytest|pip|setuptools|pkg_resources"
@@ -17,6 +18,7 @@ _HARMLESS_LOOKS = {("torch/distributed/checkpoint/filesystem.py", "validate_chec
 # Any number of processes may download from the Hugging Face Hub into one place at once.
 _HUB = re.compile(r"/huggingface_hub/(?!serialization/|hub_mixin)")
 _NEAR = 5
+_LONGEST_NOTE = 1024
 
 
 @lru_cache(maxsize=4096)
@@ -38,8 +40,9 @@ def _is_import(stack: Stack) -> bool:
 
 def is_tools(access: Access) -> bool:
     """Only outside the folders that `watch` names: there, everything counts."""
-    looks = access.kind in (Kind.CHECK, Kind.LIST)
-    return access.implied and (_is_tool(access.stack) or (looks and _is_import(access.stack)))
+    # As a library is imported, it may look around, and leave a note such as its version.
+    trivial = (access.size or 0) <= _LONGEST_NOTE and not DATA.fullmatch(access.node.name)
+    return access.implied and (_is_tool(access.stack) or (trivial and _is_import(access.stack)))
 
 
 @lru_cache(maxsize=4096)
