@@ -380,7 +380,8 @@ class Flow:
 
     def _assign(self, statement: Any, value: Any, context: _Context) -> None:
         targets = getattr(statement, "targets", None) or [statement.target]
-        depends = value is not None and self._depends(value)
+        keys = [target.slice for target in targets if kind(target) == "Subscript"]
+        depends = value is not None and self._depends(value, *keys)
         if not depends and not context.decided:
             if kind(statement) == "Assign" and all(g.ranks == EVERY for g in context.guards):
                 self._variables -= {target.id for target in targets if kind(target) == "Name"}

@@ -62,6 +62,12 @@ RACY = {
         "def main(node_rank):\n    if node_rank == 0 and not os.path.exists('out/a'):\n"
         "        save('out/a')\nmain(RANK // 2)",
     ),
+    "a free name is kept as a key": (
+        "read-write",
+        "def note(scores):\n    name = 'step-2.pt'\n"
+        "    while os.path.exists('out/' + name): name += 'x'\n    scores[name] = 1\n"
+        "note({})\n" + SAVES,
+    ),
     "a name is chosen and only printed": (
         "read-write",
         "name = 'b' if os.path.isfile('out/step-2.pt') else 'a'\nprint(name)\n" + SAVES,
