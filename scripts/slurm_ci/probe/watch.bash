@@ -25,12 +25,21 @@ if [[ -n ${SLURM_CI_PIPES-} && ${SLURM_CI_PIPES%% *} -ef ${SLURM_CI_EVENTS-} ]];
     _slurm_ci[pipes]=${SLURM_CI_PIPES#* }
 fi
 
+# For a script that may be gone when the job ends.
+_slurm_ci_keep_text() {
+    if [[ -n ${BASH_EXECUTION_STRING-} ]]; then
+        builtin printf %s "$BASH_EXECUTION_STRING"
+    elif [[ $0 == /* && $0 != "${_slurm_ci[probe]%/*}"/* && -f $0 && $- != *s* ]]; then
+        builtin printf %s "$(<"$0")"
+    fi
+}
+
 # Takes a kind, a value, statuses, and the place of the command that is about to run.
 _slurm_ci_record() {
     local __file=${_slurm_ci[events]}/${_slurm_ci[shell]}
     [[ -n ${_slurm_ci[events]} ]] || return 0
-    if [[ -n ${BASH_EXECUTION_STRING-} && ! -e $__file.text ]]; then
-        builtin printf %s "$BASH_EXECUTION_STRING" >>"$__file.text" || :
+    if [[ ( ${3-} == *[1-9]* || -n ${BASH_EXECUTION_STRING-} ) && ! -e $__file.text ]]; then
+        _slurm_ci_keep_text >>"$__file.text" || :
     fi
     [[ $1 == entered ]] && __file+=.${_slurm_ci[process]}.${_slurm_ci[count]} || __file+=.$BASHPID
     builtin printf '%s\0' "$1" "${2-}" "${3-}" "${_slurm_ci[place]}" "${_slurm_ci[command]}" \

@@ -29,10 +29,10 @@ SCRIPTS = [
     "(exit 3) & a=$!\n(exit 4) & b=$!\nwait $a $b\necho $?\nwait $a\necho $?\nwait\necho $?",
     "wait 99999999\necho $?\nkill 99999999\necho $?\nkill -l 9",
     "sleep 9 & pid=$!\n{ kill $pid; wait $pid; } 2>/dev/null\necho $?",
-    "trap 'echo usr1 $1 $pid' USR1\npid=theirs\n( sleep 0.5; kill -USR1 $$; "
-    "exec sleep 3 ) >&- 2>&- &\n"
+    "trap 'echo usr1 $1 $pid' USR1\npid=theirs\n( sleep 1; kill -USR1 $$; "
+    "exec sleep 2 ) >&- 2>&- &\n"
     "wait\necho $?\nwait $!\necho $?",
-    "trap 'echo term; exit 7' TERM\n( sleep 0.5; kill $$; exec sleep 3 ) >&- 2>&- &\n"
+    "trap 'echo term; exit 7' TERM\n( sleep 1; kill $$; exec sleep 2 ) >&- 2>&- &\n"
     "wait $!\necho no",
     "bash -c 'echo $$ >pid; cd .; python -c \"import os; "
     'print(os.getpid() == int(open(\\"pid\\").read()))"\'',

@@ -117,6 +117,10 @@ class Excuses:
         return pids - {""}
 
     def was_killed(self, failure: Failure) -> bool:
+        """Whether it was a background job, which the script itself ended."""
+        followed = self._follow(failure.site, failure.place, failure.watched)
+        if not followed.background and not any(n.background for n in failure.site.node.ancestors()):
+            return False
         pids = self._jobs(failure)
         if any(pids.intersection(words) for words in self._kills):
             return True

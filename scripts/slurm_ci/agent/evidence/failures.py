@@ -3,7 +3,7 @@
 import os
 import re
 from collections import Counter
-from typing import Any, Dict, Iterator, List, NamedTuple, Optional, Tuple
+from typing import Any, Dict, Iterator, List, NamedTuple, Optional, Set, Tuple
 
 from slurm_ci.agent.evidence import records, sources
 from slurm_ci.agent.evidence.records import Place, Records, ShellRecord
@@ -11,6 +11,8 @@ from slurm_ci.agent.evidence.sources import Site, Sources
 from slurm_ci.agent.shell import flow, programs
 from slurm_ci.agent.shell.syntax import Node, Script
 
+_MOST_REPEATS = 20
+"""Beyond these, a loop has nothing new to say."""
 _REDIRECTED_BLOCK = re.compile(r"(\}|\bdone|\bfi)\s*\d*[<>&][^\n]*\Z")
 
 
@@ -37,6 +39,7 @@ class ShellFailures:
         for record in recorded.of_shell("entered"):
             self._entered.setdefault(_key(record), []).append(record)
         self._repeats: Counter[Tuple[Any, ...]] = Counter()
+        self._judged: Set[Tuple[Any, ...]] = set()
         self._seen: List[Failure] = []
 
     def all(self) -> List[Failure]:
@@ -55,6 +58,9 @@ class ShellFailures:
     def _of_record(self, record: ShellRecord) -> List[Failure]:
         own = (record.place[-1].name, record.place[-1].frames) if record.place else ()
         nth = self._repeats[own, record.command]
+        if nth > _MOST_REPEATS and (own, record.command, record.statuses) in self._judged:
+            return []
+        self._judged.add((own, record.command, record.statuses))
         last = self._sources.of_command(record.place, record.command, nth)
         subshells = self._entered.get(_key(record), [])
         place = record.place

@@ -112,7 +112,7 @@ def _shell(text: str) -> Shell:
     name, serial, options, lines, folders, sources = fields
     process, _, count = serial.partition(".")
     numbers = [int(line) for line in lines.split(";") if line.isdigit()]
-    if "c" not in options:  # A script's last frame is that of its own start.
+    if "c" not in options and "s" not in options:  # A script's last frame is that of its own start.
         numbers = numbers[:-1]
     frames = tuple(zip(sources.split(";") + [""] * len(numbers), numbers))
     if "c" in options and "O" in options:

@@ -65,11 +65,22 @@ class Sources:
     def of_frame(self, place: records.Place, index: int) -> Source:
         shell = place[-1]
         file = shell.frames[index][0]
+        kept = f"{self._events}/{shell.name}.text"
+        if file in records.INLINE and "s" in shell.options:
+            return self.text(self._heredoc(place), "a here-document", self._is_own(place[:-1]))
         if file in records.INLINE:
-            text = records.content(f"{self._events}/{shell.name}.text")
-            return self.text(text, "the text of `bash -c`", self._is_own(place[:-1]))
-        paths = [os.path.join(folder, file) for folder in shell.folders]
-        return self.file(next(filter(os.path.isfile, paths), paths[0]))
+            own = self._is_own(place[:-1])
+            return self.text(records.content(kept), "the text of `bash -c`", own)
+        path = next(filter(os.path.isfile, (os.path.join(f, file) for f in shell.folders)), None)
+        if path is None and file == shell.frames[-1][0]:  # A temporary script, or another node's.
+            return self.text(records.content(kept), file, self._is_own(place[:-1]))
+        return self.file(path or file)
+
+    def _heredoc(self, place: records.Place) -> str:
+        """The script of a bash that reads its input, as in `srun bash <<EOF`."""
+        callers = [n for n, shell in enumerate(place[:-1]) if shell.frames]
+        sites = self.on_line(place[: callers[-1] + 1], 0) if callers else []
+        return next((site.node.heredoc for site in sites if site.node.heredoc), "")
 
     def _is_own(self, place: records.Place) -> bool:
         shells = [n for n, shell in enumerate(place) if shell.frames]

@@ -31,6 +31,7 @@ class Node:
         """As written, without redirections. For a function, its name."""
         self.operators: List[str] = []
         """Those between a chain's pipelines."""
+        self.heredoc = ""
         self.negated = False
         self.background = False
 
@@ -99,7 +100,7 @@ class _Parser:
     def __init__(self, text: str) -> None:
         self._text = text
         self._at = 0
-        self._heredocs: List[Tuple[str, bool]] = []
+        self._heredocs: List[Tuple[str, bool, Node]] = []
         self._in_backquotes = False
 
     def script(self, root: Node) -> None:
@@ -136,9 +137,10 @@ class _Parser:
             pass
 
     def _skip_heredocs(self) -> None:
-        for delimiter, indented in self._heredocs:
+        for delimiter, indented, owner in self._heredocs:
             last = ("^\t*" if indented else "^") + re.escape(delimiter) + r"(?:$\n?|(?=\)))"
             found = re.compile(last, re.MULTILINE).search(self._text, self._at)
+            owner.heredoc = self._text[self._at : found.start() if found else None]
             self._at = found.end() if found else len(self._text)
         self._heredocs = []
 
@@ -229,7 +231,7 @@ class _Parser:
                 self._skip_blanks()
                 target = self._word(node)
                 if redirection.lstrip("0123456789") in ("<<", "<<-"):
-                    self._heredocs.append((unquote(target), redirection.endswith("-")))
+                    self._heredocs.append((unquote(target), redirection.endswith("-"), node))
             elif (
                 self._operator()
                 or node.kind != "command"
