@@ -50,7 +50,7 @@ class AttemptRunner:
         if any(check and check.source is None for check in (job.checks.golden, job.checks.resume)):
             copy = joblog.TrueCopy(true_log, cluster.max_log, cluster.max_download, context.note)
             self._readers.append(copy)
-        self.evidence = AttemptEvidence(station, blueprint, attempt, true_log, 0, temporary)
+        self.evidence = AttemptEvidence(station, blueprint, attempt, true_log, temporary)
         kind = SlurmWaiter if blueprint.batch else ProcessWaiter
         self.waiter = kind(context, station, blueprint, attempt)
         self.waiter.follow = self._follow

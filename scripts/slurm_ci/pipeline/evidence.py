@@ -27,15 +27,13 @@ class AttemptEvidence:
         blueprint: Blueprint,
         attempt: AttemptState,
         log: Path,
-        log_start: int,
         folder: Path,
     ) -> None:
         self.blueprint = blueprint
         self.attempt = attempt
         self.job = blueprint.task.name
         self._station = station
-        self._log = log
-        self._log_start = log_start
+        self.log = log
         self._folder = folder / attempt.key
         self._held: dict[Path, dict[str, Remote]] = {}
 
@@ -46,18 +44,6 @@ class AttemptEvidence:
     @property
     def cluster(self) -> str:
         return self.attempt.start.cluster if self.attempt.start else ""
-
-    @property
-    def log(self) -> Path:
-        """This attempt's part of the job's log."""
-        if not self._log_start:
-            return self._log
-        copy = self._folder / self._log.name
-        copy.parent.mkdir(parents=True, exist_ok=True)
-        with self._log.open("rb") as source, copy.open("ab") as target:
-            source.seek(self._log_start + target.tell())
-            shutil.copyfileobj(source, target)
-        return copy
 
     def fetch(self, path: str) -> Path | None:
         whole = self.blueprint.resolve(path)
