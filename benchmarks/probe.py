@@ -1,6 +1,5 @@
 """What the default probe adds to a Python process, to a call of srun, and to a job."""
 
-import os
 import statistics
 import subprocess
 import sys
@@ -13,7 +12,9 @@ from slurm_ci.remote import bundle
 from tests.support.probed import Probed, write
 
 ROUNDS = 41
-SCRIPT = "\n".join(["#!/bin/bash", *(f"export OPTION_{n}={n}" for n in range(30)), "date", ""])
+SETTINGS = "".join(f"export OPTION_{n}={n}\n" for n in range(30))
+SCRIPT = f"#!/bin/bash\n{SETTINGS}date\nsrun python ok.py | tee log\necho END\n"
+SRUN = '#!/bin/sh\nexec "$@"\n'
 # What a supervisor does for the probe, from the zip as it does, around the script.
 JOB = """
 import os, subprocess, sys, typing, threading
@@ -42,15 +43,14 @@ def one_round(folder: Path, kit: Path) -> dict[str, tuple[float, float]]:
     """For each thing, its milliseconds without and with the probe."""
     job = Probed(folder)
     write(job.tree.parent, {"job/script": SCRIPT})
-    os.symlink("/bin/true", folder / "bin/srun")
+    write(folder, {"bin/srun": SRUN})
     supervise = [sys.executable, "-I", "-S", "-c", JOB, str(kit), job.attempt.path]
     plain, _ = timed([*supervise, ""], job.env, job.tree)
     probed, variables = timed([*supervise, "yes"], job.env, job.tree)
     env = dict(item.split("=", 1) for item in variables.split("\0"))
-    found = {"a job of 32 lines": (plain, probed)}
-    commands = {"a Python process": ["python", "ok.py"], "a call of srun": ["srun"]}
+    found = {"a job": (plain, probed)}
+    commands = {"a Python process": ["python", "ok.py"], "a call of srun": ["srun", "true"]}
     for what, argv in commands.items():
-        timed(argv, env, job.tree)  # The first process of a job also compiles the probe.
         found[what] = timed(argv, job.env, job.tree)[0], timed(argv, env, job.tree)[0]
     return found
 
@@ -67,8 +67,7 @@ def main() -> None:
         print(f"Median of {ROUNDS}, {what}: {plain:.1f} ms without, {probed:.1f} ms with the probe")
         added[what] = probed - plain
     targets.at_most("the probe adds to a Python process", added["a Python process"], 10, " ms")
-    whole = sum(added.values())
-    targets.at_most("the probe adds to a job with one srun and one Python", whole, 50, " ms")
+    targets.at_most("the probe adds to a job, with one srun of Python", added["a job"], 50, " ms")
     sys.exit(1 if targets.missed else 0)
 
 

@@ -1,4 +1,4 @@
-"""Write one process's record into the job's folder of events. It costs no import."""
+"""What the probe's parts share: records, and facts about a process. It costs no import."""
 
 import os
 
@@ -29,6 +29,18 @@ def write(path: str, record: "dict[str, object]", vital: bool = True) -> None:
             os.truncate(f"{os.path.dirname(path)}/{WHOLE}", 0)
         except OSError:  # As in a container that runs as another user, or mounts this read-only.
             return
+
+
+def withdraw(path: str) -> None:
+    """A job that leaves no record has nothing to be read at its end."""
+    try:
+        os.unlink(path)
+    except OSError:  # It was never written.
+        return
+
+
+def may_name_a_log(srun: "list[str]") -> bool:
+    return any(word.startswith(("-o", "-e", "--ou", "--er")) for word in srun)
 
 
 def read_proc(pid: int, name: str) -> str:
@@ -69,3 +81,13 @@ def origin() -> "dict[str, object]":
         "cwd": folder(),
         "pid": os.getpid(),
     }
+
+
+def find(name: str, env: "dict[str, str]") -> "str | None":
+    """The next program of this name on PATH that is not one of these wrappers."""
+    for folder in env.get("PATH", os.defpath).split(":"):
+        path = os.path.join(folder, name)
+        ours = os.path.lexists(os.path.join(folder, ".slurm-ci-wrapper"))
+        if not ours and os.path.isfile(path) and os.access(path, os.X_OK):
+            return path
+    return None

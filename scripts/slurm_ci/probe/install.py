@@ -1,11 +1,10 @@
 """Put the probe into a folder, and give the variables that load it into a job's processes."""
 
 import os
-import pkgutil
 import sys
-from typing import Dict, List, Mapping
+from typing import Any, Dict, List, Mapping
 
-from . import names, wrapper
+from . import events, names
 
 _PACKAGE = "_slurm_ci_probe"
 _MODULES = ("__init__", "copies", "events", "process", "wrapper")
@@ -49,7 +48,7 @@ def wrap_slurm(
     folder: str, probe: str, settings: Dict[str, str], commands: List[str], env: Mapping[str, str]
 ) -> Dict[str, str]:
     """Put wrappers for those of Slurm's commands that the job has into `folder`."""
-    found = {name: wrapper.find(name, dict(env)) for name in commands}
+    found = {name: events.find(name, dict(env)) for name in commands}
     real = {name: path for name, path in found.items() if path}
     if not real:
         return {}
@@ -79,7 +78,9 @@ def _programs(folder: str, file: str, text: bytes, called: List[str]) -> None:
 
 
 def _source(name: str) -> bytes:
-    return pkgutil.get_data(__name__.rpartition(".")[0], name) or b""
+    """From a checkout, or from the zip."""
+    loader: Any = __spec__.loader
+    return bytes(loader.get_data(os.path.join(os.path.dirname(__file__), name)))
 
 
 def write(path: str, data: bytes, mode: int = 0o644) -> None:

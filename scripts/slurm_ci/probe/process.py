@@ -62,8 +62,8 @@ class _Process:
         try:
             if self._reported and status:
                 events.write(self._record, dict(self._origin, status=status, error=error))
-            elif self._reported and os.path.exists(self._record):
-                os.unlink(self._record)
+            elif self._reported:
+                events.withdraw(self._record)
             self._note_copies()
         except Exception as problem:  # A fault of ours must not become the job's.
             events.write(events.name(self._folder, "unseen"), {"what": repr(problem)}, vital=False)
@@ -87,12 +87,23 @@ class _Process:
                     path = os.path.join(self._start_folder, path)
                     if "-packages/" in path or not path.startswith(library + "/"):
                         loaded.append((name, path))
-        if loaded:
+        if not _are_the_trees_own([path for _, path in loaded], probe):
             from . import copies
 
             for found in copies.Tree(probe).stale(loaded):
                 record = dict(found, caller=self._caller)
                 events.write(events.name(self._folder, "copy"), record)
+
+
+def _are_the_trees_own(paths: "list[str]", probe: str) -> bool:
+    """As in most processes, which are then spared the comparison."""
+    if not paths:
+        return True
+    tree = os.path.realpath(os.path.dirname(probe) + "/tree") + "/"
+    with open(probe + "/paths", "rb") as file:
+        listed = "\0" + os.fsdecode(file.read()) + "\0"
+    real = [os.path.realpath(path) for path in paths]
+    return all(path.startswith(tree) and f"\0{path[len(tree) :]}\0" in listed for path in real)
 
 
 def _first_line(error: BaseException) -> str:

@@ -51,7 +51,8 @@ _slurm_ci_record() {
 _slurm_ci_is_quick() {
     case $BASH_COMMAND in
     *'$('[!\(]* | *'`'* | *'<('* | *PYTHONPATH*) return 1 ;;
-    '[[ '* | '[ '* | '(('* | for\ * | case\ * | echo\ * | printf\ * | read\ * | continue) ;;
+    '[[ '* | '[ '* | '(('* | for\ * | case\ * | echo\ * | printf\ * | read\ *) ;;
+    export\ * | continue) ;;
     *=*) [[ $BASH_COMMAND != *\ * || $BASH_COMMAND == *=\$\(\(*\)\) ]] ;;
     *) return 1 ;;
     esac

@@ -1,10 +1,15 @@
 """Stands on the job's PATH as srun, sbatch, scancel and scontrol, and runs the real one."""
 
 import os
-import signal
 import sys
 
 from . import events
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    import signal
+else:  # `signal` adds only names to this, and takes as long to import as Python does to start.
+    import _signal as signal
 
 _FORWARDED = [
     getattr(signal, "SIG" + name)
@@ -17,16 +22,6 @@ def given_environment() -> "dict[str, str]":
     """As it was before Python started, which may add a locale."""
     pairs = (item.partition("=") for item in events.read_proc(os.getpid(), "environ").split("\0"))
     return {name: value for name, equals, value in pairs if name and equals} or dict(os.environ)
-
-
-def find(name: str, env: "dict[str, str]") -> "str | None":
-    """The next program of this name on PATH that is not one of these wrappers."""
-    for folder in env.get("PATH", os.defpath).split(":"):
-        path = os.path.join(folder, name)
-        ours = os.path.lexists(os.path.join(folder, ".slurm-ci-wrapper"))
-        if not ours and os.path.isfile(path) and os.access(path, os.X_OK):
-            return path
-    return None
 
 
 def become(argv: "list[str]", env: "dict[str, str]") -> None:
@@ -104,8 +99,11 @@ def _srun(argv: "list[str]", env: "dict[str, str]", folder: str) -> None:
         env["PYTHONPATH"] = ":".join(filter(None, (site, env.get("PYTHONPATH"))))
     call = Call(_with_probe_exported(argv, env, site), env)
     status = call.wait()
-    as_in_a_shell = 128 - status if status < 0 else status
-    events.write(record, dict(origin, status=as_in_a_shell, signals=call.signals), bool(status))
+    if status:
+        as_in_a_shell = 128 - status if status < 0 else status
+        events.write(record, dict(origin, status=as_in_a_shell, signals=call.signals))
+    elif not events.may_name_a_log(argv):
+        events.withdraw(record)
     end_as(status)
 
 
@@ -142,7 +140,7 @@ def _scontrol(argv: "list[str]", env: "dict[str, str]", batch: str, script: str)
 
 def main(settings: "dict[str, str]") -> None:
     name, env = os.path.basename(sys.argv[0]), given_environment()
-    argv = [find(name, env) or settings[name], *sys.argv[1:]]
+    argv = [events.find(name, env) or settings[name], *sys.argv[1:]]
     if name == "srun":
         _srun(argv, env, settings["events"])
     elif name == "sbatch":

@@ -3,7 +3,6 @@
 import os
 import shutil
 import sys
-import tempfile
 from typing import Any, Dict, List, Mapping, Optional
 
 from slurm_ci.agent import files, layout
@@ -54,6 +53,8 @@ class Probe:
     def _wrap_slurm(self, env: Mapping[str, str]) -> Dict[str, str]:
         folder = f"{self._attempt.trace}/bin/{self._part}"
         if os.statvfs(self.events).f_flag & os.ST_NOEXEC or ":" in folder:
+            import tempfile
+
             folder = self._local = tempfile.mkdtemp(prefix="slurm-ci-")
         if os.statvfs(self._local or self.events).f_flag & os.ST_NOEXEC or " " in sys.executable:
             self.unseen.append("its calls of srun and sbatch, since no folder may hold programs")
@@ -91,7 +92,7 @@ class Probe:
             from slurm_ci.agent.evidence import summary
 
             found.update(summary.summarise(self._attempt, self._spec, self._main, recorded))
-        if any(word.startswith(("-o", "-e", "--o", "--e")) for s in steps for word in s["argv"]):
+        if any(events.may_name_a_log(step["argv"]) for step in steps):
             from slurm_ci.agent.supervisor import steplogs
 
             # A child, such as submitit's, often has no other output.
