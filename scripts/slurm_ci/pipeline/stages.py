@@ -138,7 +138,9 @@ class Stages:
             steps.callback(self.driver.leave, 0.3 if self._hurried else 30)
             steps.callback(self.driver.remember)
             state, private = self.driver.state, self.driver.context.private
-            if private and (state.ending or state.checks is not None or self.handle.closed):
+            over = state.ending or state.checks is not None or self.handle.closed
+            # A collector's next pass may be on another runner, and fetches what it needs.
+            if private and (over or self.driver.context.postpones):
                 steps.callback(private_folder.remove, private)
             if self._publisher:
                 self._publisher.close(0.2 if self._hurried else 10)

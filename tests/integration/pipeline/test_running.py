@@ -254,7 +254,7 @@ def test_a_later_run_clears_only_the_earlier_runs_results(project):
     out = project.path / "slurm-ci-results"
     project.write({"slurm-ci-results/logs/mine.txt": "keep"})
     project.run({"old": {"where": "login", "run": "touch $SLURM_CI_OUTPUT/x"}})
-    ran = project.run({"new": {"where": "login", "run": "ls"}})
+    ran = project.run({"new": {"where": "login", "run": "find * -type f"}})
     assert sorted(path.name for path in (out / "logs").iterdir()) == ["mine.txt", "new.log"]
     assert not (out / "artifacts").exists()
-    assert ran.log("new") == ""
+    assert ran.log("new") == "slurm-ci-results/logs/mine.txt\n"
