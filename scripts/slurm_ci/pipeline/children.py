@@ -39,7 +39,7 @@ class ChildWaiter:
         waiter = self._waiter
         self._remember(waiter.child_rows)
         family = self._family
-        if not family.names:
+        if not family.names and not any(mark.evidence.submits for mark in family.marks):
             return own
         if self._job.child_jobs == "leave":
             left = ", ".join(family.title(job).removeprefix("child ") for job in family.names)

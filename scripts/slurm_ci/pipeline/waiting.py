@@ -114,9 +114,8 @@ class Waiter:
         self.take_marks()
         sizes: dict[str, int] = found["logs"]
         for mark in self.all_marks:
-            name = mark.log_name or self.blueprint.paths.log(mark.part).rpartition("/")[2]
-            if mark.log:
-                sizes[name] = max(sizes.get(name, 0), mark.log)
+            if mark.log_name:
+                sizes[mark.log_name] = max(sizes.get(mark.log_name, 0), mark.log)
         return sizes
 
     def drain(self, sizes: dict[str, int] | None = None) -> Follower:
@@ -131,7 +130,7 @@ class Waiter:
     def halt(self, outcome: Outcome) -> Outcome:
         in_slurm = self.blueprint.batch is not None
         limit = self.station.site.cluster.outage
-        queued = in_slurm or any(mark.evidence.children or mark.child for mark in self.all_marks)
+        queued = in_slurm or any(mark.evidence.submits or mark.child for mark in self.all_marks)
         self.station.link.call("tasks.stop", key=self.attempt.key, in_slurm=queued, timeout=limit)
         self.drain()
         return replace(outcome, state="CANCELLED") if in_slurm else outcome

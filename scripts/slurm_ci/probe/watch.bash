@@ -15,11 +15,24 @@ fi
 
 declare -A _slurm_ci=(
     [probe]=$SLURM_CI_PROBE [events]=${SLURM_CI_EVENTS-} [callers]=${SLURM_CI_CALLER-}
-    [shell]=${HOSTNAME%%.*}-$$-$RANDOM [start]=${PWD//[,;|]/_} [process]=$BASHPID [count]=0 [depth]=9
-    [command]= [place]= [job]= [idle]= [program]= [failed]=none [exit]= [bin]= [path]=$PATH [pipes]= [then]=
+    [shell]=${HOSTNAME%%.*}-$$-$RANDOM [start]=${PWD//[,;|]/_}
+    # Of the last command: its text, place, process, number and depth of calls, and `$!` before it.
+    [command]= [place]= [process]=$BASHPID [count]=0 [depth]=9 [job]=
+    [idle]=     # This process's id, while its last command was a quick one.
+    [failed]=-  # The site of the last failure, to tell when a retry succeeds.
+    [exit]=     # Whose EXIT trap is set: ours, theirs or nobody's.
+    [then]=     # What the trap itself runs, once the functions have returned.
+    [program]=  # The function that stands in for the current command's program.
+    [bin]=      # The folder of the wrappers, if this shell is to have them.
+    [path]=     # PATH, when the wrappers were last seen on it.
+    [pipes]=
 )
 _slurm_ci_jobs=()
-[[ :$PATH: != *:"${SLURM_CI_BIN-/}":* ]] || _slurm_ci[bin]=$SLURM_CI_BIN
+# A login shell's profile may have reset PATH. In an image, the wrappers would not run.
+if [[ :$PATH: == *:"${SLURM_CI_BIN-/}":* ]] || builtin shopt -q login_shell; then
+    [[ ! -d ${SLURM_CI_BIN-} || ! -x ${SLURM_CI_SBATCH-} ]] || _slurm_ci[bin]=$SLURM_CI_BIN
+fi
+[[ -z ${_slurm_ci[events]} || ${_slurm_ci[callers]} == *,* ]] || : >>"${_slurm_ci[events]}/.bash" || :
 [[ -z ${PYTEST_CURRENT_TEST-} ]] || _slurm_ci[events]=  # A test may well provoke failures.
 if [[ -n ${SLURM_CI_PIPES-} && ${SLURM_CI_PIPES%% *} -ef ${SLURM_CI_EVENTS-} ]]; then
     _slurm_ci[pipes]=${SLURM_CI_PIPES#* }

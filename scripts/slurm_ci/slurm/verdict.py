@@ -30,6 +30,8 @@ class Evidence(Frozen):
     """Another copy of the tree's code that ran."""
     kills: bool = False
     """Whether the script killed or cancelled anything."""
+    submits: bool = False
+    """Whether it called sbatch. After `--quiet`, only the queue tells what `children` lacks."""
     children: tuple[Child, ...] = ()
     cancelled: tuple[tuple[str, ...], ...] = ()
     """The arguments of each call of scancel."""

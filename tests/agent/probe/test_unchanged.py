@@ -88,3 +88,12 @@ def test_a_healthy_job_needs_no_record(tmp_path):
 def test_a_script_that_takes_the_debug_trap_is_said_to_be_partly_unseen(tmp_path):
     unseen = Probed(tmp_path).run("date\ntrap 'echo a' DEBUG\ndate").evidence["unseen"]
     assert "(job.sh, line 3)" in unseen[0]
+
+
+def test_a_profile_that_replaces_bash_env_is_reported_and_python_is_still_seen(tmp_path):
+    (tmp_path / ".bash_profile").write_text(f"PATH={tmp_path}/bin:$PATH BASH_ENV=/dev/null\n")
+    job = Probed(tmp_path)
+    evidence = job.run("python boom.py\ndate", "bash -l").evidence
+    assert "python boom.py" in evidence["failure"]
+    assert "no bash read our BASH_ENV" in evidence["unseen"][0]
+    assert job.run("python ok.py").evidence["unseen"] == []

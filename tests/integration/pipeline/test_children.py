@@ -25,12 +25,15 @@ LAUNCHERS = {
     "stdin": {"run": 'sed "s/\\$1/$STATUS/" child.sh | sbatch'},
     "array": {"run": "sbatch --array=1-2 child.sh $STATUS"},
     "login": {"run": "sbatch child.sh $STATUS", "where": "login"},
+    "quiet": {"run": "sbatch --quiet child.sh $STATUS", "where": "login"},
+    "profile": {"run": "bash -l profile.sh"},
     "absolute": {"run": "$SLURM_CI_SBATCH child.sh $STATUS"},
     "unwrapped": {"run": "sh -c '$SLURM_CI_SBATCH -o /dev/null child.sh $STATUS'"},
     "chain": {"script": "chain.sh"},
     "submitit": {"run": f"{sys.executable} launch.py $STATUS"},
 }
 FILES = {"child.sh": CHILD, "chain.sh": CHAIN, "launch.py": SUBMITIT, "data": "the tree"}
+FILES["profile.sh"] = 'PATH=$PATH:${SLURM_CI_SBATCH%/*}\nsbatch child.sh "$STATUS"\n'
 SLEEPS = "#!/bin/bash\necho child up\nsleep 300\n"
 
 

@@ -251,6 +251,7 @@ class Supervisor:
             evidence = self.launch.probe.summary(self.launch.env)
         except (ValueError, LookupError, TypeError, AttributeError, SyntaxError) as error:
             raise Failure(f"a bug in slurm-ci: cannot read the job's records: {error!r}") from None
+        evidence["submits"] = files.is_folder(self.attempt.children)
         notices: List[str] = evidence.pop("notices", [])
         for words in notices:
             say(words)
@@ -285,7 +286,9 @@ class Supervisor:
     def hand_over(self) -> None:
         """After a clean end, let the job's repeat have this allocation."""
         evidence = self.facts.get("evidence", {})
-        troubled = any(evidence.get(key) for key in ("failure", "step", "stale", "children"))
+        troubled = any(
+            evidence.get(key) for key in ("failure", "step", "stale", "children", "submits")
+        )
         if self.spec.get("repeat") and not (self.is_child or troubled or self._signals.received):
             from slurm_ci.agent import repeats
 

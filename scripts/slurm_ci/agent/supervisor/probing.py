@@ -3,7 +3,7 @@
 import os
 import shutil
 import sys
-from typing import Any, Dict, List, Mapping, Optional
+from typing import Any, Dict, List, Mapping, Optional, Tuple
 
 from slurm_ci.agent import files, layout
 from slurm_ci.agent.failure import Failure
@@ -44,11 +44,19 @@ class Probe:
             return {}
         return added
 
+    def _script(self) -> Tuple[bytes, bytes]:
+        """Its first line, and the rest."""
+        with open(self._main["path"], "rb") as file:
+            return file.readline(), file.read()
+
     def _loses_pythonpath(self) -> bool:
         """Only in bash can we put our folder back after the script has replaced that variable."""
-        with open(self._main["path"], "rb") as file:
-            shebang, text = file.readline(), file.read()
+        shebang, text = self._script()
         return b"bash" not in shebang and b"python" not in shebang and b"PYTHONPATH=" in text
+
+    def _missed_bash(self) -> bool:
+        """As when a profile replaces BASH_ENV under `#!/bin/bash -l`, or an image has no bash."""
+        return ".bash" not in files.entries(self.events) and b"bash" in self._script()[0]
 
     def _wrap_slurm(self, env: Mapping[str, str]) -> Dict[str, str]:
         folder = f"{self._attempt.trace}/bin/{self._part}"
@@ -76,6 +84,10 @@ class Probe:
         if files.exists(whole) and not files.size(whole):
             raise Failure(
                 "something in the job failed, and could not be recorded; is the disk full?"
+            )
+        if files.exists(whole) and self._missed_bash():
+            self.unseen.append(
+                "failures of programs other than Python and srun, since no bash read our BASH_ENV"
             )
         if not files.names(self.events):
             return {"unseen": self.unseen}
