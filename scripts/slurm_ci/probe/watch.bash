@@ -293,8 +293,10 @@ _slurm_ci_waited() {
     local __again=0
     if (($2 > 128)); then
         # Either the job died of a signal, or a trapped signal cut the wait short.
-        builtin kill -0 "$1" || builtin wait "$1" || __again=$?
-        if ((__again != $2)); then
+        # bash remembers a job's status, but only under its last process: for others, 127.
+        builtin kill -0 "$1" || [[ " $(builtin jobs -rp) " == *[[:space:]]$1[[:space:]]* ]] ||
+            builtin wait "$1" || __again=$?
+        if ((__again != $2 && __again != 127)); then
             _slurm_ci_jobs[$1]=1
             builtin eval "wait() { { builtin unset -f wait; return $2; } 2>/dev/null; }"
             return 1

@@ -61,7 +61,7 @@ def started(container, srun, env):
     [
         ("pyxis-two-nodes", ["srun", "--nodes=2"], JOB),
         ("pyxis-once", None, JOB),
-        ("enroot-start", None, {"TOKEN": "hush"}),
+        ("enroot-start", None, {"SLURMD_NODENAME": "n1", "TOKEN": "hush"}),
     ],
 )
 def test_starting(container, tmp_path, name, srun, env):

@@ -51,6 +51,8 @@ SCRIPTS = [
     "P=$(which python)\nPYTHONPATH=a $P -c 'import os; print(os.getpid())' >pid &\nwait\n"
     "[ $! = $(cat pid) ]",
     "set -eE\ntrap 'echo err' ERR\nPYTHONPATH=a ./program\necho no",
+    "sleep 0.3 | { sleep 0.3; exit 143; } &\nwait\necho $?",
+    "trap 'echo usr1' USR1\ntrue | ( sleep 1; kill -USR1 $$; sleep 1 ) &\nwait\necho $?\nwait",
     "exec 2>&-\necho a\nfalse\necho b",
     "echo $# $1\nshift\necho $# $1\nf() { echo ${FUNCNAME[*]} $LINENO; caller; }\nf",
 ]

@@ -4,7 +4,7 @@ import os
 import re
 from typing import List, Optional, Set
 
-from slurm_ci.agent.evidence import failures, sources
+from slurm_ci.agent.evidence import processes, sources
 from slurm_ci.agent.evidence.failures import Failure
 from slurm_ci.agent.evidence.records import Place, Records
 from slurm_ci.agent.evidence.sources import Site, Source, Sources
@@ -159,7 +159,7 @@ class Excuses:
         unrecorded = [site for site in sites if site.node.words[:1] == ["wait"]]
         if failure.watched:
             unrecorded = [s for s in unrecorded if re.search(r" -|\$\(", s.script.source(s.node))]
-        return any(site.node.words[1:] and failures.is_guarded(site) for site in unrecorded)
+        return any(site.node.words[1:] and processes.is_guarded(site) for site in unrecorded)
 
 
 def _lost_its_reader(failure: Failure) -> bool:

@@ -1,9 +1,8 @@
-"""Gather what failed in a job, from its shells and from its Python and srun processes."""
+"""Gather the work that failed in a job, from the statuses that its bash shells recorded."""
 
-import os
 import re
 from collections import Counter
-from typing import Any, Dict, Iterator, List, NamedTuple, Optional, Set, Tuple
+from typing import Any, Dict, List, NamedTuple, Optional, Set, Tuple
 
 from slurm_ci.agent.evidence import records, sources
 from slurm_ci.agent.evidence.records import Place, Records, ShellRecord
@@ -112,31 +111,22 @@ class ShellFailures:
         for node in (first.node, *first.node.ancestors()):
             if node.kind == "function" or (before and node.holds(before.node)):
                 break
-            in_pipeline = node.parent and node.parent.kind == "pipeline"
-            if (
-                in_pipeline
-                and node.parent
-                and (node.kind == "subshell" or node.parent.children[1:])
-            ):
+            pipeline = (
+                node.parent.children if node.parent and node.parent.kind == "pipeline" else []
+            )
+            if len(pipeline) > 1 or (pipeline and node.kind == "subshell"):
                 found = Site(first.source, node)
-        in_function = len(entered.next_place[-1].frames) > _depth(entered)
-        return before if in_function and not found else found
+        return before if _enters_a_function(entered) and not found else found
 
     def _is_stale(self, record: ShellRecord, last: Site) -> bool:
         """Whether the pipeline had yet to end, so that the statuses are an earlier one's."""
         pipeline = last.node.parent
         if pipeline is None or (pipeline.parent and pipeline.parent.background):
             return True
-        in_function = record.kind == "entered" and len(record.next_place[-1].frames) > _depth(
-            record
-        )
-        called = [command.words for command in Script(record.next_command).commands[:1]]
-        if (
-            in_function
-            and pipeline.children[1:]
-            and any(p.words in called for p in pipeline.children)
-        ):
-            return True
+        if record.kind == "entered" and _enters_a_function(record) and pipeline.children[1:]:
+            called = [command.words for command in Script(record.next_command).commands[:1]]
+            if any(part.words in called for part in pipeline.children):
+                return True
         following = self._sources.of_command(record.next_place, record.next_command)
         if following is None or following.node is last.node:
             return False
@@ -168,9 +158,8 @@ class ShellFailures:
         if program and program not in script.functions:
             skipped = [programs.has_work(script, each) for each in flow.skipped_by(node)]
             blocked = programs.is_preparation(script, node) and any(skipped)
-            return (
-                Failure(site, place, status) if blocked or programs.is_work(script, node) else None
-            )
+            counts = blocked or programs.is_work(script, node)
+            return Failure(site, place, status) if counts else None
         inner = script.functions.get(program, node)
         return self._handed_on(site, place, status, inner) or _of_last(site, place, status, inner)
 
@@ -187,11 +176,8 @@ class ShellFailures:
     ) -> Optional[Failure]:
         """As by `python x.py || return 1`: a failure within `inside` has become this status."""
         for earlier in reversed(self._seen):
-            if (
-                inside
-                and earlier.place[-1].name == place[-1].name
-                and inside.holds(earlier.site.node)
-            ):
+            same_shell = earlier.place[-1].name == place[-1].name
+            if same_shell and inside and inside.holds(earlier.site.node):
                 return Failure(site, place, status, cause=earlier.cause or earlier.site)
         return None
 
@@ -211,10 +197,8 @@ def background_job(recorded: Records, found: Sources, pid: str) -> Optional[Tupl
     """The last command of the job that `$!` named so, and the place that it was started from."""
     for record in recorded.shell:
         if record.value == pid and record.kind == "entered":
-            site, place = (
-                found.of_command(record.next_place, record.next_command),
-                record.next_place,
-            )
+            place = record.next_place
+            site = found.of_command(place, record.next_command)
         elif record.value == pid and record.kind == "started":
             site, place = found.of_command(record.place, record.command), record.place
             if site and site.node.later():  # `$!` names each part of a pipeline in turn.
@@ -234,6 +218,10 @@ def _key(record: ShellRecord) -> Tuple[str, str, int]:
 
 def _depth(record: ShellRecord) -> int:
     return len(record.place[-1].frames) if record.place else 1
+
+
+def _enters_a_function(record: ShellRecord) -> bool:
+    return len(record.next_place[-1].frames) > _depth(record)
 
 
 def _in_main_process(record: ShellRecord) -> bool:
@@ -266,53 +254,3 @@ def _of_last(site: Site, place: Place, status: int, node: Node) -> Optional[Fail
             return Failure(site, place, status, cause=cause)
         return None
     return None
-
-
-def of_process(record: Dict[str, Any], found: Sources) -> Optional[Failure]:
-    """A Python's or an srun's own record, placed at the shell command that started it."""
-    status = record.get("status")
-    place, shell = records.place(record["caller"]), _nearest_shell(record["parents"])
-    if shell is None:
-        return None
-    error, pid = record.get("error", ""), str(record["pid"])
-    if place and place[-1].frames and os.path.basename(shell[0]) != "sh":
-        sites = found.on_line(place, 0)
-        candidates = sources.running(sites, record["argv"])
-        if candidates:
-            return Failure(candidates[0], place, status, error, pid=pid)
-    source = _script_of(shell, record["cwd"], found)
-    if source is None or (place and place[-1].frames and found.of_frame(place, 0) is source):
-        return None
-    sites = [Site(source, node) for node in source.script.commands]
-    candidates = sources.running(sites, record["argv"])
-    if not candidates:
-        return None
-    # Without a line to go by, the command that is best guarded may be the one.
-    site = max(candidates, key=is_guarded)
-    return Failure(site, place, status, error, watched=False, pid=pid)
-
-
-def is_guarded(site: Site) -> bool:
-    followed = flow.Flow("")
-    followed.leave(site.script, site.node)
-    return followed.handled
-
-
-def _nearest_shell(parents: List[List[str]]) -> Optional[List[str]]:
-    """The shell that sees a process's status, unless another program has taken it."""
-    for argv in parents:
-        program = os.path.basename(argv[0]) if argv else ""
-        if program in programs.SHELLS:
-            return argv
-        if program not in (*programs.PREFIXES, "find"):
-            return None
-    return None
-
-
-def _script_of(shell: List[str], folder: str, found: Sources) -> Optional[sources.Source]:
-    text = programs.inline_script(shell)
-    if text is not None:
-        return found.text(text, f"the text of `{os.path.basename(shell[0])} -c`")
-    paths: Iterator[str] = (os.path.join(folder, word) for word in shell[1:])
-    path = next(filter(os.path.isfile, paths), None)
-    return found.file(path) if path else None

@@ -4,7 +4,7 @@ import signal
 from typing import Any, Dict, List, Optional
 
 from slurm_ci.agent import layout
-from slurm_ci.agent.evidence import failures, stale
+from slurm_ci.agent.evidence import failures, processes, stale
 from slurm_ci.agent.evidence.excuses import Excuses
 from slurm_ci.agent.evidence.failures import Failure
 from slurm_ci.agent.evidence.records import Records
@@ -18,13 +18,13 @@ def summarise(
 ) -> Dict[str, Any]:
     found = Sources(attempt, recorded.folder, main)
     excuses = Excuses(recorded, found)
-    pythons = [failures.of_process(r, found) for r in recorded.of_program("python")]
+    pythons = [processes.failure(r, found) for r in recorded.of_program("python")]
     failed = [failure for failure in pythons if failure and failure.status]
     steps, kills = [], excuses.script_kills()
     for record in recorded.of_program("srun"):
         if not record.get("status"):
             continue
-        failure = failures.of_process(record, found)
+        failure = processes.failure(record, found)
         if _was_told_to_end(record) or (failure and excuses.was_killed(failure)):
             kills = True
             continue
