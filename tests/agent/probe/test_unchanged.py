@@ -64,7 +64,8 @@ def test_its_output_and_status_are_those_of_plain_bash(tmp_path, script, shell):
     job = Probed(tmp_path)
     plain, watched = job.plain(script, shell), job.run(script, shell)
     assert (watched.returncode, watched.stdout) == (plain.returncode, plain.stdout)
-    if shell == "bash" or "$!" not in script:  # A trace would show process ids.
+    # A trace would show process ids, and lacks the commands of a trap that interrupts `wait`.
+    if shell == "bash" or not ("$!" in script or "-USR1" in script):
         assert sorted(watched.stderr.splitlines()) == sorted(plain.stderr.splitlines())
 
 
