@@ -108,6 +108,9 @@ class Trial:
             (gates / "released").touch()
 
     def _hold(self, call, moment, release):
+        # A run can reach its cleanup while an earlier fault, such as a second run, still lasts.
+        if any(each.stage == "cleanup" and each.moment == moment for each in self._waiting):
+            self._calm.wait(_HANG_SECONDS)
         with self._arming:
             fault = self._armed
             if not fault or fault.moment != moment or not self._is_at(fault.stage, call):

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
+from slurm_ci.agent import files
 from slurm_ci.checks import log
 from slurm_ci.checks.evidence import Evidence
 from slurm_ci.pipeline.context import Context
@@ -63,6 +64,7 @@ class Checker:
     def first_leg(self, evidence: AttemptEvidence) -> None:
         checks = evidence.blueprint.job.checks
         evidence.forget()
+        self._junit(evidence)
         if evidence.blueprint.job.coverage and evidence.attempt.public.verdict == Verdict.PASSED:
             self._run("coverage", lambda: self._coverage(evidence))
         if self._state.early:
@@ -70,7 +72,6 @@ class Checker:
         elif evidence.attempt.public.verdict == Verdict.PASSED:
             if checks.log:
                 self.results["log"] = log.check(checks.log, self.lines[evidence.attempt.key])
-            self._junit(evidence)
             if checks.golden:
                 self._run("golden", lambda: self._golden(evidence))
             if checks.checkpoints:
@@ -124,11 +125,14 @@ class Checker:
 
     def _junit(self, evidence: AttemptEvidence) -> None:
         artifacts = self._context.tests_folder(evidence.job)
-        if artifacts.is_dir() and not evidence.blueprint.job.allow_step_failures:
+        passed = evidence.attempt.public.verdict == Verdict.PASSED
+        if passed and artifacts.is_dir() and not evidence.blueprint.job.allow_step_failures:
             from slurm_ci.checks import junit
 
             if failed := junit.check(artifacts):
                 self.results["junit"] = failed
+        if self._context.private:  # They are not masked, and the runner may be killed later.
+            files.remove(str(artifacts))
 
     def _golden(self, evidence: AttemptEvidence, repeats: Sequence[Evidence] = ()) -> CheckResult:
         from slurm_ci.checks.golden import judge

@@ -48,7 +48,8 @@ class Collector:
             context.update(blueprint.task, artifacts=f"artifacts/{label}")
         tests = [remote for remote in remotes if remote.name.lower().endswith(".xml")]
         tests = downloads.within_limit(tests, _LARGEST_JUNIT)[0]
-        if context.private and tests:
+        unjudged = not attempt.leg and not context.state.tasks[blueprint.task.name].done
+        if context.private and tests and unjudged:
             private_folder.create(context.private)
             self._save(tests, context.tests_folder(label), screened=False)
         # While the rest is postponed, a job's check run still lists its failed tests.

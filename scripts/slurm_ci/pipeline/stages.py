@@ -203,6 +203,8 @@ class Stages:
         driver, state = self.driver, self.driver.state
         if state.checks is None and driver.done and not state.ending:
             state.checks = validation.run_checks(driver.context, driver.repository, self._env)
+            if driver.context.private:
+                private_folder.remove(driver.context.private)
             if state.update_golden:
                 validation.accept_goldens(driver.context, driver.repository)
 
