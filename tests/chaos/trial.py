@@ -60,6 +60,8 @@ class Trial:
         elif self.schedule.detached and not call.concluded:
             self._collect()
         self._settle()
+        if any(fault.moment.endswith(" sbatch") for fault in self.fired):
+            self._await_agents()  # One may be about to make its job, and then to cancel it.
         self.breaches += oracles.leaks(self, _LEAVE_SECONDS)
         if self.runs():
             self._await_agents()
